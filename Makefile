@@ -1,0 +1,39 @@
+# `run` and `test` do all the set-up. Nothing is installed outside this folder.
+BIN := .venv/bin
+# A uv on PATH may be a pyenv shim that fails under this folder's .python-version, so try it first.
+UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
+INSTALLED := .venv/.installed
+
+.PHONY: run test test-full lint format install
+
+run: install
+	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
+
+test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-full: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/lint-imports
+	$(BIN)/pyright
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(INSTALLED)
+
+# `uv pip`, unlike `uv sync`, picks the newest nvidia-resiliency-ext that this machine's glibc runs.
+$(INSTALLED): pyproject.toml | $(filter .tools/%,$(UV))
+	$(UV) venv --quiet --allow-existing .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --editable . --group dev
+	touch $@
+
+# From outside this folder, where .python-version does not switch pyenv's shims.
+.tools/bin/uv:
+	cd / && { python3 -m pip install --quiet --target "$(CURDIR)/.tools" uv \
+		|| { python3 -m venv "$(CURDIR)/.tools" && "$(CURDIR)/.tools/bin/pip" install --quiet uv; }; }

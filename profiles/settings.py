@@ -1,0 +1,44 @@
+"""Every setting, typed. `docs/settings.md` describes them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
+
+from .section import Section, one_or_many
+from .training import Data, Parallel, Train
+
+
+class Convert(Section):
+    """How weights are read and written."""
+
+    workers: PositiveInt | None = None
+    text_only: bool = False
+    ignore_fields: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
+    shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5_000_000_000)
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+
+
+class Verify(Section):
+    """How much the verification gates may spend."""
+
+    max_tokens: Annotated[int, Field(ge=16)] = 1100
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+
+
+class Profile(Section):
+    """All the settings of one job."""
+
+    convert: Convert = Field(default_factory=Convert)
+    verify: Verify = Field(default_factory=Verify)
+    parallel: Parallel = Field(default_factory=Parallel)
+    train: Train = Field(default_factory=Train)
+    data: Data = Field(default_factory=Data)
+    megatron: dict[str, Any] = Field(default_factory=dict[str, Any])
+
+    def flat(self) -> dict[str, Any]:
+        """Return the settings under their dotted keys."""
+        return {
+            f"{section}.{key}": value
+            for section, values in self.model_dump(mode="json").items()
+            for key, value in values.items()
+        }
