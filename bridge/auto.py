@@ -1,0 +1,155 @@
+"""`AutoBridge`: the library's one entry class, named as in Megatron-Bridge."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from ..profiles.errors import InputError
+from ..profiles.settings import Profile
+from . import hub
+from .checkpoint import Checkpoint, open_checkpoint
+from .config import HFConfig
+from .exporting import find_target, plan_export
+from .importing import prepare_import
+from .plan import Plan
+from .source import Source, open_source, read_config
+from .tensors import TensorStore
+
+if TYPE_CHECKING:
+    import torch
+
+
+class AutoBridge:
+    """One model, which can be written in either form or loaded into Megatron-Core.
+
+    Get one from `from_hf_pretrained` or `from_megatron`. Every method raises `InputError` for
+    input that is bad or unsupported, before it writes anything, and `EnvironmentFailure` where the
+    network or a disk fails.
+    """
+
+    def __init__(
+        self, origin: hub.Location | Checkpoint, profile: Profile | None, like: str | Path | None
+    ) -> None:
+        self._origin, self._like = origin, like
+        self._options = (profile or Profile()).convert
+        if isinstance(origin, Checkpoint):
+            target = find_target(origin, like, self._options)
+            self._config, self._names = target.config, target.names
+        else:
+            self._config: HFConfig = read_config(origin, self._options)
+        self._architecture = self._config.architecture
+
+    @classmethod
+    def from_hf_pretrained(cls, path: str | Path, *, profile: Profile | None = None) -> Self:
+        """Open a Hugging Face model. Its weights are downloaded when they are first needed.
+
+        Args:
+            path: A folder, or a Hub id with an optional `@revision`.
+            profile: Settings, of which `convert.*` apply.
+        """
+        return cls(hub.locate(path), profile, None)
+
+    @classmethod
+    def from_megatron(
+        cls,
+        path: str | Path,
+        *,
+        like: str | Path | None = None,
+        iteration: int | None = None,
+        profile: Profile | None = None,
+    ) -> Self:
+        """Open a Megatron checkpoint from any tool.
+
+        Args:
+            path: Its root, or one iteration's folder.
+            like: A Hugging Face model that supplies the config and tokenizer.
+            iteration: Which iteration of a root. The default is its latest.
+            profile: Settings, of which `convert.*` apply.
+        """
+        return cls(open_checkpoint(path, iteration), profile, like)
+
+    @classmethod
+    def import_ckpt(
+        cls,
+        hf_model_id: str | Path,
+        megatron_path: str | Path,
+        *,
+        force: bool = False,
+        profile: Profile | None = None,
+    ) -> Path:
+        """Convert a Hugging Face model to a Megatron checkpoint, and return that.
+
+        Args:
+            hf_model_id: A folder, or a Hub id with an optional `@revision`.
+            megatron_path: The checkpoint's root.
+            force: Replace it if it exists.
+            profile: Settings, of which `convert.*` apply.
+        """
+        options = (profile or Profile()).convert
+        conversion = prepare_import(hf_model_id, Path(megatron_path), options, force=force)
+        return conversion.run(force=force, workers=options.workers)
+
+    def save_hf_pretrained(self, path: str | Path, *, force: bool = False) -> Path:
+        """Export the checkpoint that `from_megatron` opened, and return the folder.
+
+        Args:
+            path: The folder to write.
+            force: Replace it if it exists.
+        """
+        if not isinstance(self._origin, Checkpoint):
+            raise InputError(
+                f"{self._origin.name} is a Hugging Face model already",
+                "Open the checkpoint to export with AutoBridge.from_megatron.",
+            )
+        conversion = plan_export(self._origin, Path(path), self._options, self._like)
+        return conversion.run(force=force, workers=self._options.workers)
+
+    def to_megatron_model(
+        self, *, dtype: "torch.dtype | None" = None, **config: Any
+    ) -> "list[torch.nn.Module]":
+        """Build this rank's `GPTModel` chunks, and load only their slices of the weights.
+
+        The layout is that of Megatron's `parallel_state`. If that is not set up, each rank gets the
+        whole model.
+
+        Args:
+            dtype: The parameters' type. The default is the one that most weights have.
+            **config: Further fields of `TransformerConfig`.
+        """
+        from .model.live import load_live
+
+        return load_live(self._architecture, self._plan, self._weights, dtype, config)
+
+    def export_hf_weights(
+        self, model: "Sequence[torch.nn.Module] | torch.nn.Module", *, cpu: bool = False
+    ) -> "Iterator[tuple[str, torch.Tensor]]":
+        """Yield a live model's weights, whole and under Hugging Face's names, one at a time.
+
+        Every rank must iterate to the end, and every rank gets every tensor.
+
+        Args:
+            model: This rank's chunks, wrapped for training or not.
+            cpu: Move each tensor to the CPU.
+        """
+        from .model.live import stream_live
+
+        for name, tensor in stream_live(model, self._plan):
+            yield name, tensor.cpu() if cpu else tensor
+
+    @cached_property
+    def _source(self) -> Source:
+        assert isinstance(self._origin, hub.Location)
+        return open_source(self._origin, self._options).check().check_tied()
+
+    @cached_property
+    def _plan(self) -> Plan:
+        if isinstance(self._origin, Checkpoint):
+            return self._config.plan(dict.fromkeys(self._names))
+        return self._source.plan
+
+    @property
+    def _weights(self) -> TensorStore:
+        if isinstance(self._origin, Checkpoint):
+            return self._origin.weights(self._plan)
+        return self._plan.as_megatron(self._source.store)

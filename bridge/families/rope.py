@@ -1,0 +1,156 @@
+"""Rotary position embeddings, in the config forms of transformers 4 and 5."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ..architecture import Architecture
+from .fields import FULL, SLIDING, Config, Settings, number
+
+_ORIGINAL = "original_max_position_embeddings"
+_STOCK_LLAMA3_BANDS = (1, 4, 8192)
+_SHARED = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_PARAMETERS = {
+    "default": set[str](),
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
+    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", _ORIGINAL}
+    | {"mscale", "mscale_all_dim"},
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The RoPE of a family.
+
+    Attributes:
+        types: The kinds of scaling that its attention supports.
+        partial: Whether its attention can rotate a part of each head.
+        windowed: Whether layers with a sliding window have a RoPE of their own.
+        latent: Whether it serves latent attention, for which Megatron has other settings.
+    """
+
+    types: tuple[str, ...] = tuple(_PARAMETERS)
+    partial: bool = False
+    windowed: bool = False
+    latent: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The entries of both forms."""
+        shared = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
+        return (*shared, _ORIGINAL, *(("rope_local_base_freq",) if self.windowed else ()))
+
+    def to_megatron(self, config: Config) -> Settings:
+        """Give the base, the rotated share and the scaling."""
+        given: Settings = config.rope_scaling or config.rope_parameters or {}
+        local: Settings = {}
+        if self.windowed:
+            by_layer: dict[str, Any] = config.rope_parameters or {}
+            if not by_layer.keys() <= {FULL, SLIDING}:
+                raise ValueError(f"rope_parameters needs the entries {FULL} and {SLIDING}")
+            given = {**(by_layer.get(FULL) or {}), **(config.rope_scaling or {})}
+            local = {"rope_theta": config.rope_local_base_freq, **(by_layer.get(SLIDING) or {})}
+            _kind(local, ("default",))
+        rope = {"rope_theta": config.rope_theta} | given
+        kind = _kind(rope, self.types)
+        share = rope.get("partial_rotary_factor") or config.partial_rotary_factor or 1.0
+        if number(share) > 1 or (share != 1 and not (self.partial and kind != "yarn")):
+            raise ValueError(f"partial_rotary_factor {share} is not supported for this model")
+        rope[_ORIGINAL] = config[_ORIGINAL] or rope.get(_ORIGINAL, config.max_position_embeddings)
+
+        base = number(rope["rope_theta"])
+        settings: Settings = {
+            "position_embedding_type": "rope",
+            "rotary_base": int(base) if base == int(base) else base,
+            "rotary_percent": share,
+        }
+        if local:
+            settings["window_rotary_base"] = number(local["rope_theta"])
+        if self.latent:
+            return settings | _latent(kind, rope, config)
+        if kind == "linear":
+            settings["seq_len_interpolation_factor"] = number(rope.get("factor"))
+        elif kind == "llama3":
+            settings |= _llama3(rope)
+        elif kind == "yarn":
+            settings |= {f"yarn_{name}": value for name, value in _yarn(rope, config).items()}
+            settings["position_embedding_type"] = "yarn"
+        return settings
+
+    def to_hf(self, model: Architecture) -> Settings:
+        """Propose `rope_parameters`."""
+        rope: Settings = {"rope_type": "default", "rope_theta": model.rotary_base}
+        if self.partial:
+            rope["partial_rotary_factor"] = model.rotary_percent
+        prefix = "" if self.latent else "yarn_"
+        if (model.rope_type if self.latent else model.position_embedding_type) == "yarn":
+            rope |= {
+                "rope_type": "yarn",
+                "factor": getattr(model, f"{prefix}rotary_scaling_factor"),
+                "truncate": model.yarn_correction_range_round_to_int,
+            }
+            for name in (_ORIGINAL, "beta_fast", "beta_slow", "mscale", "mscale_all_dim"):
+                rope[name] = getattr(model, prefix + name)
+        elif model.rope_scaling:
+            bands = model.llama3_bands or _STOCK_LLAMA3_BANDS
+            rope |= {"rope_type": "llama3", "factor": model.rope_scaling_factor}
+            rope |= zip(("low_freq_factor", "high_freq_factor", _ORIGINAL), bands, strict=True)
+        elif model.seq_len_interpolation_factor:
+            rope |= {"rope_type": "linear", "factor": model.seq_len_interpolation_factor}
+        if self.windowed:
+            local = {"rope_type": "default", "rope_theta": model.window_rotary_base}
+            rope = {FULL: rope, SLIDING: local}
+        return {"rope_parameters": rope}
+
+
+def _kind(rope: Settings, supported: tuple[str, ...]) -> str:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in supported:
+        raise ValueError(f"the RoPE type {kind!r} is not supported, only {', '.join(supported)}")
+    if unknown := sorted(rope.keys() - _SHARED - _PARAMETERS[kind]):
+        raise ValueError(f"{kind} RoPE has no parameter {', '.join(unknown)}")
+    return kind
+
+
+def _llama3(rope: Settings) -> Settings:
+    bands = tuple(number(rope.get(n)) for n in ("low_freq_factor", "high_freq_factor", _ORIGINAL))
+    return {
+        "rope_scaling": True,
+        "rope_scaling_factor": number(rope.get("factor")),
+        "llama3_bands": None if bands == _STOCK_LLAMA3_BANDS else bands,
+    }
+
+
+def _yarn(rope: Settings, config: Config) -> Settings:
+    original = number(rope[_ORIGINAL], int)
+    factor = number(rope.get("factor") or config.max_position_embeddings / original)
+    mscale, mscale_all_dim = rope.get("mscale"), rope.get("mscale_all_dim")
+    if not (mscale and mscale_all_dim):  # transformers uses them only as a pair.
+        mscale, mscale_all_dim = 1.0, 0.0
+    if (attention := rope.get("attention_factor")) is not None:
+        if factor <= 1:
+            raise ValueError("attention_factor needs a factor above 1")
+        # Megatron's factor is 0.1 * mscale * ln(factor) + 1.
+        mscale, mscale_all_dim = (number(attention) - 1) / (0.1 * math.log(factor)), 0.0
+    return {
+        "rotary_scaling_factor": factor,
+        _ORIGINAL: original,
+        "beta_fast": number(rope.get("beta_fast") or 32),
+        "beta_slow": number(rope.get("beta_slow") or 1),
+        "mscale": mscale,
+        "mscale_all_dim": mscale_all_dim,
+        "correction_range_round_to_int": bool(rope.get("truncate", True)),
+    }
+
+
+def _latent(kind: str, rope: Settings, config: Config) -> Settings:
+    if kind == "default":
+        return {"rope_type": "rope"}
+    yarn = _yarn(rope, config)
+    # Here mscale_all_dim also scales the softmax, so it has to come through as it is.
+    if yarn["mscale_all_dim"] != (rope.get("mscale_all_dim") or 0):
+        raise ValueError("mscale_all_dim is supported only with mscale, and no attention_factor")
+    if not yarn.pop("correction_range_round_to_int"):
+        raise ValueError("truncate: false is not supported with latent attention")
+    return {"rope_type": "yarn"} | yarn

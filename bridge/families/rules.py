@@ -1,0 +1,133 @@
+"""Rules: how one Megatron weight is made up of Hugging Face tensors. Each serves both ways.
+
+In a name, `*` stands for `weight` or `bias`, and `{expert}` for an expert's number. An expert's
+tensor without `{expert}` holds all experts along its first axis.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ..architecture import Architecture
+from ..boxes import Box, Shape, whole
+
+
+class Part(NamedTuple):
+    """A box of a Hugging Face tensor, and the box of the Megatron weight that holds it."""
+
+    name: str
+    shape: Shape
+    box: Box
+    megatron_box: Box
+    transposed: bool = False
+
+
+class Rule(Protocol):
+    """Makes up one Megatron weight."""
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield the parts of a Megatron weight of this shape."""
+        ...
+
+
+def _rows(name: str, height: int, rows: range, megatron_rows: range, shape: Shape) -> Part:
+    rest = whole(shape[1:])
+    return Part(name, (height, *shape[1:]), (rows, *rest), (megatron_rows, *rest))
+
+
+@dataclass(frozen=True)
+class Rename:
+    """The same tensor under another name."""
+
+    name: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield all of it."""
+        yield Part(self.name, shape, whole(shape), whole(shape))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The gate's rows above the up projection's."""
+
+    gate: str
+    up: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield the two halves."""
+        half = shape[0] // 2
+        yield _rows(self.gate, half, range(half), range(half), shape)
+        yield _rows(self.up, half, range(half), range(half, 2 * half), shape)
+
+
+@dataclass(frozen=True)
+class Deinterleave:
+    """As `Stack`, from one tensor in which the two take turns, row by row."""
+
+    name: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield the even rows, then the odd ones."""
+        height, half = shape[0], shape[0] // 2
+        yield _rows(self.name, height, range(0, height, 2), range(half), shape)
+        yield _rows(self.name, height, range(1, height, 2), range(half, height), shape)
+
+
+def _qkv_runs(model: Architecture) -> Iterator[tuple[int, int, range, range]]:
+    """Yield which of q, k and v, its height, a run of its rows, and that run's place in Megatron.
+
+    Megatron keeps each group together: its query heads, then its key, then its value.
+    """
+    groups, size = model.num_query_groups, model.kv_channels
+    position = 0
+    for group in range(groups):
+        for which, run in enumerate((model.num_attention_heads // groups * size, size, size)):
+            rows = range(group * run, (group + 1) * run)
+            yield which, groups * run, rows, range(position, position + run)
+            position += run
+
+
+@dataclass(frozen=True)
+class FuseQKV:
+    """Three projections, fused group by group."""
+
+    q: str
+    k: str
+    v: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield three runs of rows for each group."""
+        for which, height, rows, megatron_rows in _qkv_runs(model):
+            yield _rows((self.q, self.k, self.v)[which], height, rows, megatron_rows, shape)
+
+
+@dataclass(frozen=True)
+class RegroupQKV:
+    """As `FuseQKV`, from one tensor that holds all of q, then all of k, then all of v."""
+
+    name: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield three runs of rows for each group."""
+        for which, height, rows, megatron_rows in _qkv_runs(model):
+            start = (0, shape[0] - 2 * height, shape[0] - height)[which]
+            shifted = range(start + rows.start, start + rows.stop)
+            yield _rows(self.name, shape[0], shifted, megatron_rows, shape)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """Another rule, for matrices that Hugging Face stores as inputs by outputs."""
+
+    rule: Rule
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield the rule's parts with the axes of the Hugging Face side swapped."""
+        for part in self.rule.parts(shape, model):
+            flip = len(shape) == 2 and not part.transposed
+            yield part._replace(shape=part.shape[::-1], box=part.box[::-1], transposed=flip)
+
+
+#: Several rules are the forms in which a weight is found. The first is the one that transformers'
+#: `save_pretrained` writes.
+type Forms = Rule | tuple[Rule, ...]

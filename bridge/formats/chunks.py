@@ -1,0 +1,170 @@
+"""A store of tensors that lie in files, each in one chunk or cut into many."""
+
+import mmap
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+from pathlib import Path
+from threading import Lock
+
+import numpy as np
+
+from ..boxes import Box, BoxIndex, Shape, locate, shape_of, volume
+from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, bits
+from .files import DamagedError
+
+# Mapped pages count as memory in use, so a scattered box is read through windows of this size.
+_WINDOW_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Checksum:
+    """The CRC-32 that a run of a file's bytes must have."""
+
+    offset: int
+    length: int
+    crc: int
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """Where elements lie in a file. Strides count elements."""
+
+    path: Path
+    offset: int
+    strides: Shape
+    checksum: Checksum | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Chunk:
+    """One box of a tensor. Its frame is parsed when it is first read."""
+
+    box: Box
+    payload: Payload | Callable[[], Payload]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A tensor, and the chunks that tile it."""
+
+    info: TensorInfo
+    chunks: Sequence[Chunk]
+
+
+def row_major(shape: Shape) -> Shape:
+    """Return the strides of a contiguous tensor."""
+    return tuple(accumulate(reversed(shape), mul, initial=1))[-2::-1]
+
+
+class ChunkStore:
+    """Reads boxes out of chunks, and checks a chunk's checksum before its first use."""
+
+    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+        self.stored = stored
+        self.tensors = {key: tensor.info for key, tensor in stored.items()}
+        self._indexes: dict[str, BoxIndex[Chunk]] = {}
+        self._opened: dict[Chunk, Payload] = {}
+        self._locks: dict[Chunk, Lock] = {}
+
+    def __reduce__(self) -> tuple[type["ChunkStore"], tuple[Mapping[str, StoredTensor]]]:
+        return ChunkStore, (self.stored,)
+
+    def read_into(self, key: str, box: Box, out: Array) -> None:
+        """Fill `out` with a box of a tensor."""
+        if key not in self._indexes:
+            self._indexes[key] = BoxIndex([(c.box, c) for c in self.stored[key].chunks])
+        dtype = DTYPES[self.tensors[key].dtype].numpy
+        for shared, chunk in self._indexes[key].overlapping(box):
+            payload = self._open(key, chunk)
+            # A chunk that was stacked over layers has more axes than its payload has strides.
+            strides = (0,) * (len(box) - len(payload.strides)) + payload.strides
+            slices = locate(shared, chunk.box)
+            first = sum(s.start * n for s, n in zip(slices, strides, strict=True))
+            steps = tuple(s.step * n for s, n in zip(slices, strides, strict=True))
+            target = out[(*locate(shared, box), ...)]
+            _copy(payload.path, payload.offset + first * dtype.itemsize, steps, dtype, target)
+
+    def _open(self, key: str, chunk: Chunk) -> Payload:
+        with self._locks.setdefault(chunk, Lock()):
+            if chunk not in self._opened:
+                try:
+                    payload = chunk.payload() if callable(chunk.payload) else chunk.payload
+                    if payload.checksum:
+                        _check(payload.path, payload.checksum)
+                except DamagedError as error:
+                    index = [axis.start for axis in chunk.box]
+                    raise DamagedError(
+                        f"the tensor {key} is damaged at {index}: {error.cause}", tensor=key
+                    ) from error
+                self._opened[chunk] = payload
+            return self._opened[chunk]
+
+
+def _check(path: Path, checksum: Checksum) -> None:
+    crc, buffer = 0, np.empty(min(checksum.length, BLOCK_BYTES // 4) or 1, np.uint8)
+    with path.open("rb", buffering=0) as file:
+        for done in range(0, checksum.length, len(buffer)):
+            piece = buffer[: checksum.length - done].data
+            _fill(file.fileno(), piece, checksum.offset + done, path)
+            crc = zlib.crc32(piece, crc)
+    if crc != checksum.crc:
+        raise DamagedError(f"its bytes in {path} do not match their checksum")
+
+
+def _copy(path: Path, offset: int, strides: Shape, dtype: np.dtype, out: Array) -> None:
+    with path.open("rb", buffering=0) as file:
+        if out.dtype == dtype and out.flags.c_contiguous and _is_dense(out.shape, strides):
+            _fill(file.fileno(), out.reshape(-1).view(np.uint8).data, offset, path)
+        else:
+            _gather(file.fileno(), offset, tuple(n * dtype.itemsize for n in strides), dtype, out)
+
+
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
+
+
+def _fill(descriptor: int, buffer: memoryview, offset: int, path: Path) -> None:
+    while buffer:
+        count = os.preadv(descriptor, [buffer], offset)
+        if not count:
+            raise DamagedError(f"{path} is cut short")
+        buffer, offset = buffer[count:], offset + count
+
+
+def _gather(descriptor: int, offset: int, strides: Shape, dtype: np.dtype, out: Array) -> None:
+    """Copy elements that are scattered, transposed or of another type. Strides count bytes."""
+    reach = [(size - 1) * stride for size, stride in zip(out.shape, strides, strict=True)]
+    span = sum(reach) + dtype.itemsize
+    if span > _WINDOW_BYTES:
+        axis = reach.index(max(reach))
+        first, second = np.split(out, [half := out.shape[axis] // 2], axis)
+        _gather(descriptor, offset, strides, dtype, first)
+        _gather(descriptor, offset + half * strides[axis], strides, dtype, second)
+        return
+    skip = offset % mmap.ALLOCATIONGRANULARITY
+    window = mmap.mmap(descriptor, skip + span, prot=mmap.PROT_READ, offset=offset - skip)
+    source = np.ndarray(out.shape, dtype, window, skip, strides)
+    if out.dtype == dtype:
+        bits(out)[...] = bits(source)
+    else:
+        out[...] = source.astype(np.float32, copy=False)
+
+
+def span_of(shape: Shape, strides: Iterable[int]) -> int:
+    """Return how many elements lie from a strided tensor's first to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return reach + 1 if all(shape) else 0
+
+
+def chunk_bytes(info: TensorInfo, box: Box) -> int:
+    """Return the size of a box's elements."""
+    return volume(box) * info.itemsize
+
+
+def chunk_info(info: TensorInfo, box: Box) -> TensorInfo:
+    """Return the header that a box has as a tensor of its own."""
+    return TensorInfo(info.dtype, shape_of(box))

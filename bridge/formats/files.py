@@ -1,0 +1,96 @@
+"""Limits and checks for files that come from elsewhere."""
+
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any, cast
+
+from ...profiles.errors import InputError
+
+#: The largest header, index or pickle that is read. DeepSeek-V3's index has 9 MB.
+MOST_HEADER_BYTES = 1 << 30
+#: The most tensors in one model. DeepSeek-V3 has 92,000.
+MOST_TENSORS = 2_000_000
+
+FETCH_AGAIN = "Download or copy it again."
+
+
+class DamagedError(InputError):
+    """A file is cut, corrupted or not what its name says."""
+
+    def __init__(self, cause: str, remedy: str = FETCH_AGAIN, tensor: str | None = None) -> None:
+        super().__init__(cause, remedy)
+        self.tensor = tensor
+
+
+def inside(folder: Path, name: object, *, named_by: Path) -> Path:
+    """Join a file name from an index to its folder, which it must not leave.
+
+    The file itself may be a link to elsewhere, as all those of a Hub cache are.
+    """
+    path = PurePosixPath(name) if isinstance(name, str) and "\0" not in name else None
+    if path is None or not path.parts or path.is_absolute() or ".." in path.parts:
+        raise DamagedError(
+            f"{named_by} names the file {name!r}, which lies outside its folder",
+            "Do not trust this checkpoint; get it again from its publisher.",
+        )
+    return folder / path
+
+
+def check_present(path: Path) -> int:
+    """Return the size of a file, which must be there and be more than a Git LFS pointer."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise DamagedError(f"cannot read {path}: {error.strerror}") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise DamagedError(
+            f"{path} is a Git LFS pointer, not the file itself", "Run `git lfs pull` in its folder."
+        )
+    return path.stat().st_size
+
+
+def check_limit(count: int, most: int, what: str) -> None:
+    """Refuse a size that no real model reaches, before memory is spent on it."""
+    if count > most:
+        raise DamagedError(f"{what} is {count:,}, above the limit of {most:,}")
+
+
+def read_header_file(path: Path) -> bytes:
+    """Read a file that describes others."""
+    check_limit(check_present(path), MOST_HEADER_BYTES, f"the size of {path}")
+    return path.read_bytes()
+
+
+def parse_json(content: bytes, path: Path) -> dict[str, Any]:
+    """Parse a JSON object in any Unicode encoding, with or without a byte-order mark."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) is not value and found[key] != value:
+                raise ValueError(f"{key} is given twice, with different values")
+        return found
+
+    try:
+        parsed = json.loads(content, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(
+            f"{path} is not valid JSON: {error}", "Mend the file, or download it again."
+        ) from error
+    if not isinstance(parsed, dict):
+        raise DamagedError(f"{path} holds no JSON object")
+    return cast("dict[str, Any]", parsed)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
+    return parse_json(read_header_file(path), path)
+
+
+def sizes(values: Any) -> tuple[int, ...]:
+    """Return a shape or offsets from a header, or raise `ValueError`."""
+    found = tuple(values)
+    if len(found) > 8 or not all(type(n) is int and 0 <= n < 2**48 for n in found):
+        raise ValueError(f"{values!r} is no shape")
+    return found

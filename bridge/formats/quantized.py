@@ -1,0 +1,174 @@
+"""Quantized weights, presented as the bf16 tensors that they stand for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+
+from ...profiles.errors import InputError, listed
+from ..boxes import Box, locate, split
+from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, TensorStore, bits, read
+
+_RESULT = "bfloat16"
+
+
+class Quantization(Protocol):
+    """A way to store a weight as small numbers and their scales."""
+
+    @property
+    def description(self) -> str:
+        """The lossy step, in the evidence's words."""
+        ...
+
+    def find(self, stored: Mapping[str, TensorInfo]) -> dict[str, "Packed"]:
+        """Return the weights that are stored this way."""
+        ...
+
+    def unpack(self, store: TensorStore, packed: "Packed", box: Box) -> Array:
+        """Return a box of such a weight, in bf16."""
+        ...
+
+
+@dataclass(frozen=True)
+class Packed:
+    """The two stored tensors behind one weight, and the shapes of the weight and its scales."""
+
+    values: str
+    scales: str
+    shape: tuple[int, ...]
+    scales_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BlockFP8:
+    """FP8 values with one scale for each block of rows and columns."""
+
+    rows: int
+    columns: int
+
+    @property
+    def description(self) -> str:
+        """The lossy step, in the evidence's words."""
+        return f"FP8 weights with {self.rows} x {self.columns} block scales are dequantized to bf16"
+
+    def find(self, stored: Mapping[str, TensorInfo]) -> dict[str, Packed]:
+        """Return the weights that are stored this way."""
+        found: dict[str, Packed] = {}
+        for name, info in stored.items():
+            if info.dtype in ("float8_e4m3fn", "float8_e5m2") and len(info.shape) >= 2:
+                *experts, rows, columns = info.shape
+                scales = (*experts, -(-rows // self.rows), -(-columns // self.columns))
+                found[name] = Packed(name, f"{name}_scale_inv", info.shape, scales)
+        return found
+
+    def unpack(self, store: TensorStore, packed: Packed, box: Box) -> Array:
+        """Multiply in fp32, and round once."""
+        *experts, rows, columns = box
+        row_blocks = np.arange(rows.start, rows.stop, rows.step) // self.rows
+        column_blocks = np.arange(columns.start, columns.stop, columns.step) // self.columns
+        needed = (*experts, range(row_blocks[0], row_blocks[-1] + 1), range(column_blocks[-1] + 1))
+        scales: Any = read(store, packed.scales, needed).astype(np.float32).take(column_blocks, -1)
+        values = read(store, packed.values, box)
+        unpacked = _fp8_values(store.tensors[packed.values].dtype).take(bits(values), mode="wrap")
+        by_element: Any = np.take(scales, row_blocks - row_blocks[0], -2)
+        np.multiply(unpacked, by_element, out=unpacked)
+        return unpacked.astype(ml_dtypes.bfloat16)
+
+
+@cache
+def _fp8_values(dtype: str) -> Array:
+    return np.arange(256, dtype=np.uint8).view(DTYPES[dtype].numpy).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class MXFP4:
+    """Four-bit values, two to a byte, with one power of two for every 32. Stored transposed."""
+
+    description = "MXFP4 weights are dequantized to bf16"
+
+    def find(self, stored: Mapping[str, TensorInfo]) -> dict[str, Packed]:
+        """Return the weights that are stored this way."""
+        found: dict[str, Packed] = {}
+        for name, info in stored.items():
+            if name.endswith("_blocks") and info.dtype == "uint8" and info.shape[3:] == (16,):
+                experts, rows, groups, _ = info.shape
+                weight = name.removesuffix("_blocks")
+                shape = (experts, groups * 32, rows)
+                found[weight] = Packed(name, f"{weight}_scales", shape, info.shape[:3])
+        return found
+
+    def unpack(self, store: TensorStore, packed: Packed, box: Box) -> Array:
+        """Look each byte up, beside its scale, in a table of both its values."""
+        experts, columns, rows = box
+        groups = range(columns[0] // 32, columns[-1] // 32 + 1)
+        values = read(store, packed.values, (experts, rows, groups, range(16)))
+        scales = bits(read(store, packed.scales, (experts, rows, groups))).astype(np.uint16)
+        pairs = _mxfp4_pairs().take(scales[..., None] << 8 | values, mode="wrap")
+        unpacked = pairs.view(ml_dtypes.bfloat16).reshape(len(experts), len(rows), -1)
+        (wanted,) = locate((columns,), (range(groups.start * 32, groups.stop * 32),))
+        return unpacked[..., wanted].swapaxes(1, 2)
+
+
+@cache
+def _mxfp4_pairs() -> Array:
+    values = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    byte = np.arange(256)
+    pairs = np.stack([values[byte & 15], values[byte >> 4]], axis=-1)
+    with np.errstate(over="ignore"):
+        scaled = np.ldexp(pairs, byte[:, None, None] - 127)
+    return scaled.astype(ml_dtypes.bfloat16).view(np.uint32).reshape(-1)
+
+
+def quantization_of(config: Any) -> Quantization:
+    """Read a `quantization_config`, or raise `ValueError` for one that is not supported."""
+    match config:
+        case {"quant_method": "mxfp4"}:
+            return MXFP4()
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if (
+            min(rows, columns) > 0
+        ):
+            return BlockFP8(rows, columns)
+        case {"quant_method": "fp8"}:
+            raise ValueError("FP8 without a weight_block_size is not supported")
+        case {"quant_method": str(method)}:
+            raise ValueError(f"{method} is not supported, only fp8 with block scales and mxfp4")
+        case _:
+            raise ValueError("it names no quant_method; fp8 and mxfp4 are supported")
+
+
+class Dequantized:
+    """A store in which every quantized weight and its scales appear as one bf16 tensor."""
+
+    def __init__(self, store: TensorStore, quantization: Quantization) -> None:
+        self._store, self._quantization = store, quantization
+        self.packed = quantization.find(store.tensors)
+        problems = [
+            f"{packed.scales} should have the shape {list(packed.scales_shape)}, but "
+            + (f"has {list(scales.shape)}" if scales else "is missing")
+            for packed in self.packed.values()
+            if not (scales := store.tensors.get(packed.scales))
+            or scales.shape != packed.scales_shape
+        ]
+        if problems:
+            raise InputError(
+                listed("the scales do not fit quantization_config", problems),
+                "Check that config.json and the weights belong to the same model.",
+            )
+        used = {name for packed in self.packed.values() for name in (packed.values, packed.scales)}
+        self.tensors = {name: info for name, info in store.tensors.items() if name not in used}
+        self.tensors |= {name: TensorInfo(_RESULT, p.shape) for name, p in self.packed.items()}
+
+    def read_into(self, key: str, box: Box, out: Array) -> None:
+        """Fill `out` with a box of a tensor."""
+        if key not in self.packed:
+            self._store.read_into(key, box, out)
+            return
+        for part in split(box, BLOCK_BYTES):
+            unpacked = self._quantization.unpack(self._store, self.packed[key], part)
+            if out.dtype == unpacked.dtype:
+                bits(out)[locate(part, box)] = bits(unpacked)
+            else:
+                out[locate(part, box)] = unpacked.astype(np.float32)

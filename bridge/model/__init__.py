@@ -1,0 +1,1 @@
+"""Builds Megatron-Core's `GPTModel`. Nothing else in `bridge` imports torch."""

@@ -1,0 +1,129 @@
+"""The one place where a `GPTModel` is built."""
+
+# Megatron-Core is untyped.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
+
+import logging
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+from torch import Tensor, nn
+
+from ..architecture import Architecture, Model
+from .cpu import adapt_to_cpu
+from .spec import ACTIVATIONS, block_spec
+
+# It says on every build that `HybridModel` is to replace `GPTModel`, which users cannot act on.
+logging.getLogger(GPTModel.__module__).addFilter(lambda r: "IS DEPRECATED" not in r.getMessage())
+
+
+def device() -> torch.device:
+    """Return this rank's device."""
+    has_gpu = torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+
+
+def start_parallel_state(seed: int = 0, **sizes: Any) -> None:
+    """Set up Megatron's process groups, and a world of one rank if there is none."""
+    adapt_to_cpu()
+    if not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        store = dist.HashStore()  # pyright: ignore[reportPrivateImportUsage]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+    parallel_state.initialize_model_parallel(**sizes)
+    tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+
+@contextmanager
+def single_rank() -> Generator[None]:
+    """Run Megatron in this process, and leave no process group behind that was not there."""
+    had_world, had_state = dist.is_initialized(), parallel_state.model_parallel_is_initialized()
+    if not had_state:
+        start_parallel_state()
+    try:
+        yield
+    finally:
+        if not had_state:
+            parallel_state.destroy_model_parallel()
+        if not had_world:
+            dist.destroy_process_group()
+
+
+def transformer_config(
+    model: Architecture, dtype: torch.dtype, overrides: Mapping[str, Any] | None = None
+) -> Any:
+    """Return the `TransformerConfig` of a model, at the layout of Megatron's `parallel_state`."""
+    tp = parallel_state.get_tensor_model_parallel_world_size()
+    arguments: dict[str, Any] = model.config_arguments() | {
+        "activation_func": ACTIVATIONS[model.activation_func],
+        "tensor_model_parallel_size": tp,
+        "pipeline_model_parallel_size": parallel_state.get_pipeline_model_parallel_world_size(),
+        "virtual_pipeline_model_parallel_size": (
+            parallel_state.get_virtual_pipeline_model_parallel_world_size()
+        ),
+        "context_parallel_size": parallel_state.get_context_parallel_world_size(),
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+        "transformer_impl": "local",
+        "use_cpu_initialization": not torch.cuda.is_available(),
+        "perform_initialization": False,
+    }
+    kind: Any = MLATransformerConfig if model.multi_latent_attention else TransformerConfig
+    config = kind(**{**arguments, **(overrides or {})})
+    vars(config).update(model.yarn_attributes())
+    return config
+
+
+def build_chunks(model: Architecture, config: Any, **arguments: Any) -> list[GPTModel]:
+    """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded."""
+    adapt_to_cpu()
+    tp = config.tensor_model_parallel_size
+    padded = -(-model.vocab_size // tp) * tp
+    arguments = {**model.group(Model), "vocab_size": padded, **arguments}
+    stages = config.virtual_pipeline_model_parallel_size
+    chunks: list[GPTModel] = []
+    for stage in range(stages) if stages else [None]:
+        chunk: Any = GPTModel(
+            config,
+            block_spec(config, model, stage),
+            **arguments,
+            pre_process=parallel_state.is_pipeline_first_stage(False, stage),
+            post_process=parallel_state.is_pipeline_last_stage(False, stage),
+            vp_stage=stage,
+        )
+        if chunk.post_process and padded != model.vocab_size:
+            chunk.output_layer.register_forward_hook(
+                partial(_mask_padding, model.vocab_size, padded)
+            )
+        # The local norms are made in fp32, and on the CPU, whatever the config says.
+        chunks.append(chunk.to(device(), config.params_dtype))
+        keep_router_bias_wide(chunk)
+    return chunks
+
+
+def keep_router_bias_wide(model: nn.Module) -> None:
+    """Return each router's bias to fp32 after a cast, before it is loaded and would be rounded."""
+    for module in model.modules():
+        if hasattr(module, "_maintain_float32_expert_bias"):
+            module._maintain_float32_expert_bias()  # pyright: ignore[reportCallIssue]
+
+
+def _mask_padding(vocabulary: int, padded: int, _module: Any, _inputs: Any, output: Any) -> Any:
+    """Keep padding out of the softmax, where it would make the loss depend on the layout."""
+    logits: Tensor = output[0]
+    width = logits.shape[-1]
+    first = 0 if width == padded else parallel_state.get_tensor_model_parallel_rank() * width
+    padding = torch.arange(first, first + width, device=logits.device) >= vocabulary
+    return logits.masked_fill(padding, torch.finfo(logits.dtype).min), output[1]
