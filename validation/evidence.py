@@ -1,0 +1,190 @@
+"""The one typed record. Every table, page and MLflow run is drawn from it."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..bridge.formats.files import DamagedError, read_json
+from ..profiles.errors import InputError
+
+FORMAT = 1
+FILE = "evidence.json"
+
+#: JSON has no NaN or infinity, so a figure that is not finite is stored as null.
+type Figure = int | float | None
+type Owner = Literal["model", "data", "config", "environment"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="null")
+
+
+class Gate(_Record):
+    """The result of one check. A skipped gate has a reason, and is never a pass."""
+
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    metrics: dict[str, Figure] = {}
+    limits: dict[str, Figure] = {}
+    reason: str | None = None
+    notes: list[str] = []
+
+
+class Location(_Record):
+    """As much as is known of where a fault lies. Layers count from 0."""
+
+    layer: int | None = None
+    module: str | None = None
+    tensor: str | None = None
+    field: str | None = None
+    rank: int | None = None
+
+
+class FailedCase(_Record):
+    """One fault. `cause` is given only if it was confirmed."""
+
+    gate: str
+    owner: Owner
+    location: Location = Location()
+    symptom: str
+    cause: str | None = None
+    fix_actions: list[str]
+    recheck_command: str
+
+
+class LayerError(_Record):
+    """How far the residual stream lies from the reference's after one module, on one probe."""
+
+    probe: str
+    layer: int | None
+    module: str
+    error: Figure
+    limit: Figure
+
+
+class Command(_Record):
+    """A command that was run."""
+
+    name: str
+    command: str
+    exit_code: int
+    timestamp: str
+    log_excerpt: str
+
+
+class Stage(_Record):
+    """One step of a flow. A reused stage was finished by an earlier run."""
+
+    name: str
+    seconds: float
+    reused: bool = False
+
+
+class Training(_Record):
+    """What training did. `losses` has the global mean of every step from the first."""
+
+    losses: list[Figure]
+    restarts: int = 0
+    stragglers: list[int] = []
+    layout: dict[str, int] = {}
+
+
+class Tracking(_Record):
+    """Where MLflow holds the evidence."""
+
+    tracking_uri: str
+    run_id: str
+
+
+class Findings(_Record):
+    """What some gates found. Those of several stages add up."""
+
+    gates: list[Gate] = []
+    failed_cases: list[FailedCase] = []
+    layer_errors: list[LayerError] = []
+    commands: list[Command] = []
+    provenance: dict[str, str] = {}
+    train: Training | None = None
+
+    def __add__(self, other: "Findings") -> "Findings":
+        return Findings(
+            gates=self.gates + other.gates,
+            failed_cases=self.failed_cases + other.failed_cases,
+            layer_errors=self.layer_errors + other.layer_errors,
+            commands=self.commands + other.commands,
+            provenance=self.provenance | other.provenance,
+            train=other.train or self.train,
+        )
+
+    def holds(self, required: tuple[str, ...]) -> bool:
+        """Tell whether these gates passed and no gate failed."""
+        statuses = {gate.name: gate.status for gate in self.gates}
+        return "failed" not in statuses.values() and all(
+            statuses.get(name) == "passed" for name in required
+        )
+
+
+class Evidence(Findings):
+    """The record of one job, as `evidence.json` stores it."""
+
+    format: int = FORMAT
+    verdict: Literal["passed", "failed"]
+    summary: str
+    model: str
+    lossy_steps: list[str] = []
+    stages: list[Stage] = []
+    paths: dict[str, str] = {}
+    mlflow: Tracking | None = None
+
+    @classmethod
+    def conclude(
+        cls, findings: Findings, required: tuple[str, ...], *, model: str, **rest: object
+    ) -> Self:
+        """Give findings their verdict, which needs the required gates to pass and none to fail."""
+        passed = [gate.name for gate in findings.gates if gate.status == "passed"]
+        skipped = [gate.name for gate in findings.gates if gate.status == "skipped"]
+        if holds := findings.holds(required):
+            summary = f"{len(passed)} gates passed"
+            summary += f"; skipped: {', '.join(skipped)}" if skipped else ""
+        elif cases := findings.failed_cases:
+            # The logits say where the model goes wrong, unless they could not be compared.
+            summary = next((case for case in cases if case.gate == "logits"), cases[0]).symptom
+        else:
+            summary = f"did not pass: {', '.join(name for name in required if name not in passed)}"
+        verdict = "passed" if holds else "failed"
+        stated = {"verdict": verdict, "summary": summary, "model": model}
+        return cls.model_validate(dict(findings) | stated | rest)
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        """Read an `evidence.json`, or the one in a run folder."""
+        path = Path(path) / FILE if Path(path).is_dir() else Path(path)
+        stored = read_json(path)
+        if stored.get("format") != FORMAT:
+            raise InputError(
+                f"{path} has the format {stored.get('format')}, and this megaferry reads {FORMAT}",
+                "Upgrade megaferry.",
+            )
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            raise DamagedError(f"{path} is damaged: {error}", "Run the job again.") from error
+
+    def to_json(self) -> str:
+        """Return the record as it is stored, with the verdict first."""
+        stored = json.loads(self.model_dump_json(exclude_none=True))
+        first = {name: stored[name] for name in ("format", "verdict", "summary", "model")}
+        return json.dumps(first | stored, indent=2) + "\n"
+
+
+def now() -> str:
+    """Return the time, as the evidence states it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def skipped(name: str, reason: str) -> Findings:
+    """Report a gate that did not run."""
+    return Findings(gates=[Gate(name=name, status="skipped", reason=reason)])
