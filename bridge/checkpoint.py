@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..profiles.errors import InputError, listed
-from . import hub, record, run_config
+from . import hub, record
 from .formats import legacy, torch_dist
 from .formats.chunks import ChunkStore, StoredTensor
 from .formats.files import DamagedError, inside, read_header_file, read_json
@@ -113,16 +113,14 @@ def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoin
         InputError: It is no checkpoint, or is damaged.
     """
     folder = iteration_folder(Path(path).expanduser().resolve(), iteration)
-    stated = folder / run_config.FILE
-    config = StoredConfig.of_run_config(stated) if stated.exists() else None
     if legacy.is_legacy(folder):
         tensors, args = legacy.read_folder(folder)
-        return Checkpoint(folder, tensors, (), config or StoredConfig.of_args(args), is_legacy=True)
+        return Checkpoint(folder, tensors, (), StoredConfig.read(folder, args), is_legacy=True)
     contents = _read_tiled(folder)
     common = torch_dist.read_common_state(folder, contents)
-    if config is None:
-        with parsing(folder):
-            config = StoredConfig.of_args(common["args"].state) if common.get("args") else None
+    with parsing(folder):
+        args = dict(common["args"].state) if common.get("args") else None
+    config = StoredConfig.read(folder, args)
     return Checkpoint(folder, contents.tensors, contents.items, config, Record.read(folder))
 
 

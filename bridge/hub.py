@@ -159,7 +159,7 @@ def remote_headers(location: Location) -> dict[str, TensorInfo] | None:
     with _asking_hub(location.name):
         found = _hub().get_safetensors_metadata(location.name, revision=location.revision)
     return {
-        name: TensorInfo(DTYPE_NAMES.get(tensor.dtype, tensor.dtype), tuple(tensor.shape))
+        name: TensorInfo(DTYPE_NAMES.get(tensor.dtype) or tensor.dtype, tuple(tensor.shape))
         for file in found.files_metadata.values()
         for name, tensor in file.tensors.items()
     }

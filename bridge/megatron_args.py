@@ -10,7 +10,7 @@ from .architecture import Architecture
 
 #: Hands `--spec` the settings that no flag can.
 LAYERS_VARIABLE = "MEGAFERRY_LAYERS"
-SPEC = ("megaferry.bridge.model.spec", "layer_spec")
+LAYER_SPEC = "megaferry.bridge.model.spec.layer_spec"
 
 # Settings whose argument has another name, and the flags that differ from their argument's name.
 _ARGUMENTS = {
@@ -35,7 +35,15 @@ _ACTIVATIONS = {
     ("quick_gelu", True): "quick_geglu",
     ("squared_relu", False): "squared_relu",
 }
-_WITHOUT_FLAG = ("original_max_position_embeddings", "beta_fast", "beta_slow")
+_WITHOUT_FLAG = ("softmax_scale", "beta_fast", "beta_slow")
+#: What our layer spec may have set, so that a checkpoint's arguments cannot be believed on it.
+SET_BY_SPEC = (
+    *_WITHOUT_FLAG,
+    "activation_func",
+    "gated_linear_unit",
+    "rotary_base",
+    "seq_len_interpolation_factor",
+)
 # Always said, because Megatron-LM's default is another than Megatron-Core's, or none.
 _ALWAYS = (
     "position_embedding_type",
@@ -104,7 +112,7 @@ def launch_of(model: Architecture) -> Launch:
     if not rest and not model.needs_own_layers:
         return Launch(flags, {}, None)
     variables = {LAYERS_VARIABLE: json.dumps(rest, separators=(",", ":"))}
-    return Launch([*flags, "--spec", *SPEC], variables, ".".join(SPEC))
+    return Launch([*flags, "--spec", *LAYER_SPEC.rsplit(".", 1)], variables, LAYER_SPEC)
 
 
 def _flag(argument: str) -> str:
@@ -115,8 +123,8 @@ def _spelled(value: Any) -> str:
     return str(value).replace(" ", "").strip("()")
 
 
-def settings_in(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the settings in a checkpoint's `args`, and what they cannot describe."""
+def settings_in(args: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """Return the settings in a checkpoint's `args`, and the custom layer spec if there is one."""
     stated = {name: value for name, value in args.items() if value is not None}
     for field in fields(Architecture):
         argument = _ARGUMENTS.get(field.name, field.name)
@@ -143,11 +151,5 @@ def settings_in(args: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         )
         stated["activation_func"], stated["gated_linear_unit"] = next(chosen, ("gelu", False))
 
-    spec = args.get("spec")
-    if not spec or list(spec) == ["local"]:
-        return stated, []
-    # A spec may have replaced these, and the arguments do not say with what.
-    for name in ("activation_func", "gated_linear_unit", "rotary_base", *_WITHOUT_FLAG):
-        stated.pop(name, None)
-    stated.pop("seq_len_interpolation_factor", None)
-    return stated, [f"the layer spec {' '.join(map(str, spec))}"]
+    spec = ".".join(map(str, args.get("spec") or ()))
+    return stated, None if spec in ("", "local") else spec

@@ -8,9 +8,9 @@ import yaml
 
 from .architecture import Architecture, Model
 from .formats.files import DamagedError, read_header_file
+from .megatron_args import LAYER_SPEC
 
 FILE = "run_config.yaml"
-LAYER_SPEC = "megaferry.bridge.model.spec.layer_spec"
 _BRIDGE = "megatron.bridge.models"
 _PRECISION_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
 # Classes that build a stock `GPTModel` from these settings and nothing else.
@@ -55,23 +55,26 @@ def write(model: Architecture, dtype: str) -> bytes:
     return yaml.safe_dump({"model": described, "checkpoint": saved}, sort_keys=False).encode()
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[str]]:
-    """Return the settings in a file, under Megatron's names, and what they cannot describe."""
+def read(path: Path) -> tuple[dict[str, Any], str | None]:
+    """Return a file's settings under Megatron's names, and any class or spec that they omit."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        described = dict(yaml.load(read_header_file(path), loader)["model"])
+        content = yaml.load(read_header_file(path), loader)
+        described, tokenizer = dict(content["model"]), dict(content.get("tokenizer") or {})
         stated: dict[str, Any] = described | dict(described.get("transformer") or {})
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"{path} does not describe a model: {error}") from error
 
-    unknown: list[str] = []
-    if not str(target := described.get("_target_")).endswith(_PLAIN_MODELS):
-        unknown.append(f"the model class {target}")
-    spec = _target(described.get("transformer_layer_spec"))
-    if spec == LAYER_SPEC:
+    custom, spec = None, _target(described.get("transformer_layer_spec"))
+    if not str(described.get("_target_")).endswith(_PLAIN_MODELS):
+        custom = str(described.get("_target_"))
+    elif spec == LAYER_SPEC and "_partial_" in described["transformer_layer_spec"]:
         stated |= described["transformer_layer_spec"]
     elif spec and not spec.endswith(_PLAIN_SPECS):
-        unknown.append(f"the layer spec {spec}")
+        custom = spec
+    # Megatron-LM writes the padded size here.
+    if stated.get("vocab_size") == tokenizer.get("padded_vocab_size"):
+        stated["vocab_size"] = tokenizer.get("vocab_size")
     if "seq_length" in stated:
         stated["max_sequence_length"] = stated["seq_length"]
     if activation := _target(stated.get("activation_func")):
@@ -81,7 +84,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[str]]:
     keep = optional | {"q_lora_rank"}
     return {
         name: value for name, value in stated.items() if value is not None or name in keep
-    }, unknown
+    }, custom
 
 
 def _target(value: Any) -> str | None:

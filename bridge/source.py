@@ -138,7 +138,7 @@ def _source(
 ) -> Source:
     dropped: dict[str, str] = {}
     if config.text_only:
-        names = {name: _text_name(name) for name in stored}
+        names = {name: text_name(name) for name in stored}
         dropped = {name: _DROPPED for name, inner in names.items() if inner is None}
         stored = {inner: stored[name] for name, inner in names.items() if inner}
     store: TensorStore = ChunkStore(stored)
@@ -147,6 +147,7 @@ def _source(
     return Source(location, config, config.plan(store.tensors), store, files, dropped)
 
 
-def _text_name(name: str) -> str | None:
+def text_name(name: str) -> str | None:
+    """Return the name that a multimodal model's tensor has in its text model, if it is in it."""
     prefix = next((prefix for prefix in _TEXT_PREFIXES if name.startswith(prefix)), None)
     return None if prefix is None else _TEXT_PREFIXES[prefix] + name.removeprefix(prefix)

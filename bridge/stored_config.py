@@ -1,13 +1,13 @@
 """What a checkpoint says about its own model, whoever wrote it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ..profiles.errors import InputError, listed
 from . import megatron_args, run_config
-from .architecture import Architecture, OwnLayers, frozen
+from .architecture import Architecture, OwnLayers, Yarn, frozen
 from .families.registry import BUILT_IN
 
 _FIELDS = {field.name: field for field in fields(Architecture)}
@@ -36,6 +36,17 @@ _ESSENTIAL = (
     "position_embedding_type",
     "share_embeddings_and_output_weights",
 )
+# Another's model class may give any other setting a meaning of its own.
+_UNAMBIGUOUS = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_query_groups",
+    "layernorm_epsilon",
+    "num_moe_experts",
+    "moe_router_topk",
+    "share_embeddings_and_output_weights",
+)
 LIKE = "Add --like MODEL, naming the Hugging Face model it was made from; its config is enough."
 
 
@@ -46,22 +57,21 @@ class StoredConfig:
     Attributes:
         origin: Where they stand, in words.
         settings: By Megatron's names. Most are of no concern here.
-        unknown: Parts of the model that the settings do not describe, such as a custom layer spec.
+        custom: A model class or layer spec that computes what the settings do not describe.
     """
 
     origin: str
     settings: Mapping[str, Any]
-    unknown: Sequence[str] = ()
+    custom: str | None = None
 
     @classmethod
-    def of_run_config(cls, path: Path) -> "StoredConfig":
-        """Read a `run_config.yaml`."""
-        return cls(run_config.FILE, *run_config.read(path))
-
-    @classmethod
-    def of_args(cls, args: Mapping[str, Any]) -> "StoredConfig":
-        """Read Megatron-LM's `args`."""
-        return cls("Megatron-LM's arguments", *megatron_args.settings_in(args))
+    def read(cls, folder: Path, args: Mapping[str, Any] | None) -> "StoredConfig | None":
+        """Read an iteration's `run_config.yaml`, with Megatron-LM's `args` for what that omits."""
+        settings, custom = megatron_args.settings_in(args) if args else ({}, None)
+        if not (folder / run_config.FILE).exists():
+            return cls("Megatron-LM's arguments", settings, custom) if args else None
+        stated, custom = run_config.read(folder / run_config.FILE)
+        return cls(run_config.FILE, {**settings, **stated}, custom)
 
     def check_supported(self) -> None:
         """Refuse a model with features that transformers' families lack."""
@@ -84,7 +94,7 @@ class StoredConfig:
             del stated["vocab_size"]
         if model.position_embedding_type == "learned_absolute" or "max_sequence_length" in stated:
             stated["max_sequence_length"] = model.max_sequence_length
-        if not self.unknown:
+        if not self.custom:
             stated = {field.name: field.default for field in fields(OwnLayers)} | stated
         found = replace(model, **stated)
         try:
@@ -111,7 +121,11 @@ class StoredConfig:
             needed.append("rotary_base")
         if stated.get("rope_scaling"):
             needed.append("rope_scaling_factor")
-        if lacking := [*self.unknown, *(name for name in needed if name not in stated)]:
+        if stated.get("position_embedding_type") == "yarn":
+            needed += [field.name for field in fields(Yarn)]
+        if self.custom:
+            raise InputError(f"{self.origin} cannot tell what {self.custom} computes", LIKE)
+        if lacking := [name for name in needed if name not in stated]:
             raise InputError(f"{self.origin} cannot tell: {', '.join(lacking)}", LIKE)
         model = Architecture.of(stated)
         for family in BUILT_IN.values():
@@ -124,4 +138,6 @@ class StoredConfig:
         stated = {name: frozen(value) for name, value in self.settings.items() if name in _FIELDS}
         if stated.get("num_moe_experts") and stated.get("moe_ffn_hidden_size") is None:
             stated["moe_ffn_hidden_size"] = stated.get("ffn_hidden_size")
-        return stated
+        if self.custom == megatron_args.LAYER_SPEC:
+            return {k: v for k, v in stated.items() if k not in megatron_args.SET_BY_SPEC}
+        return {k: v for k, v in stated.items() if k in _UNAMBIGUOUS or not self.custom}

@@ -1,5 +1,6 @@
 """Every setting, typed. `docs/settings.md` describes them."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
@@ -42,3 +43,13 @@ class Profile(Section):
             for section, values in self.model_dump(mode="json").items()
             for key, value in values.items()
         }
+
+    def flags(self, sections: tuple[str, ...] = ("",)) -> list[str]:
+        """Return the `--set` flags that turn the defaults into these sections' settings."""
+        defaults = Profile().flat()
+        return [
+            word
+            for key, value in self.flat().items()
+            if key.startswith(sections) and (key not in defaults or value != defaults[key])
+            for word in ("--set", f"{key}={json.dumps(value)}")
+        ]
