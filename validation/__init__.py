@@ -1,1 +1,5 @@
-"""Gates and evidence."""
+"""The gates, the evidence that they return, and the reports drawn from it."""
+
+from .evidence import Evidence
+
+__all__ = ["Evidence"]

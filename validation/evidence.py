@@ -1,6 +1,7 @@
 """The one typed record. Every table, page and MLflow run is drawn from it."""
 
 import json
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, Self
@@ -12,6 +13,10 @@ from ..profiles.errors import InputError
 
 FORMAT = 1
 FILE = "evidence.json"
+#: The gates that a verification must pass.
+VERIFICATION = ("coverage", "round_trip", "logits")
+# For each gate. Its metrics count them all.
+_MOST_CASES = 12
 
 #: JSON has no NaN or infinity, so a figure that is not finite is stored as null.
 type Figure = int | float | None
@@ -59,10 +64,10 @@ class LayerError(_Record):
     """How far the residual stream lies from the reference's after one module, on one probe."""
 
     probe: str
-    layer: int | None
+    layer: int | None = None
     module: str
-    error: Figure
-    limit: Figure
+    error: Figure = None
+    limit: Figure = None
 
 
 class Command(_Record):
@@ -106,6 +111,7 @@ class Findings(_Record):
     failed_cases: list[FailedCase] = []
     layer_errors: list[LayerError] = []
     commands: list[Command] = []
+    lossy_steps: list[str] = []
     provenance: dict[str, str] = {}
     train: Training | None = None
 
@@ -115,6 +121,7 @@ class Findings(_Record):
             failed_cases=self.failed_cases + other.failed_cases,
             layer_errors=self.layer_errors + other.layer_errors,
             commands=self.commands + other.commands,
+            lossy_steps=self.lossy_steps + other.lossy_steps,
             provenance=self.provenance | other.provenance,
             train=other.train or self.train,
         )
@@ -134,7 +141,6 @@ class Evidence(Findings):
     verdict: Literal["passed", "failed"]
     summary: str
     model: str
-    lossy_steps: list[str] = []
     stages: list[Stage] = []
     paths: dict[str, str] = {}
     mlflow: Tracking | None = None
@@ -188,3 +194,27 @@ def now() -> str:
 def skipped(name: str, reason: str) -> Findings:
     """Report a gate that did not run."""
     return Findings(gates=[Gate(name=name, status="skipped", reason=reason)])
+
+
+def judged(
+    name: str,
+    cases: list[FailedCase],
+    metrics: Mapping[str, Figure],
+    limits: Mapping[str, Figure],
+    notes: Sequence[str] = (),
+) -> Findings:
+    """Report a gate that ran. It fails if it has a case, or a figure beyond its limit."""
+    exceeded = any(not within(metrics[metric], limit) for metric, limit in limits.items())
+    gate = Gate(
+        name=name,
+        status="failed" if cases or exceeded else "passed",
+        metrics=dict(metrics),
+        limits=dict(limits),
+        notes=list(notes),
+    )
+    return Findings(gates=[gate], failed_cases=cases[:_MOST_CASES])
+
+
+def within(figure: Figure, limit: Figure) -> bool:
+    """Tell whether a figure respects its limit. One that is not finite never does."""
+    return figure is not None and limit is not None and figure <= limit

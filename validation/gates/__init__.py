@@ -1,0 +1,1 @@
+"""The verification gates. Each takes a `Subject` and returns `Findings`."""

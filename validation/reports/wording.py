@@ -1,0 +1,55 @@
+"""How the evidence is put into words, for every view alike."""
+
+import math
+from typing import NamedTuple
+
+from ..evidence import FailedCase, Figure, Gate, within
+
+#: What each gate asks, for a reader who meets it for the first time.
+QUESTIONS = {
+    "coverage": "Does every tensor of both sides have a fate?",
+    "config": "Does the checkpoint describe the same model?",
+    "round_trip": "Does an export give back the source, bit for bit?",
+    "finite": "Is every weight a finite number?",
+    "tokenizer": "Are ids, chat template and stop tokens the same?",
+    "logits": "Does Megatron-Core compute what transformers does?",
+    "gradients": "Does it learn the same way?",
+    "parallel": "Does it at the layout you will train at?",
+    "train": "Did every rank finish, with finite losses?",
+    "export": "Is the exported model the trained one?",
+}
+
+
+class Reading(NamedTuple):
+    """One figure of a gate, as it is shown."""
+
+    metric: str
+    value: str
+    limit: str
+    exceeded: bool
+
+
+def figure(value: Figure) -> str:
+    """Show a number briefly."""
+    if value is None or not math.isfinite(value):
+        return "not finite"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def readings(gate: Gate) -> list[Reading]:
+    """List a gate's figures, those with a limit first."""
+    return [
+        Reading(
+            metric,
+            figure(gate.metrics[metric]),
+            figure(gate.limits[metric]) if metric in gate.limits else "",
+            metric in gate.limits and not within(gate.metrics[metric], gate.limits[metric]),
+        )
+        for metric in gate.limits | gate.metrics
+    ]
+
+
+def place(case: FailedCase) -> str:
+    """Say where a fault lies."""
+    known = case.location.model_dump(exclude_none=True)
+    return ", ".join(f"{name} {value}" for name, value in known.items())

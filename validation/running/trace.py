@@ -1,0 +1,92 @@
+"""What a forward pass leaves behind, and how far two of those may lie apart."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .probes import FAR, Probe
+
+# Two correct implementations differ by about the reference's own noise, so this is ample.
+MARGIN = 8
+# Below this, a relative error is a few roundings, even where the noise happened to be none.
+FLOOR = 2e-6
+# However noisy a model is, a relative error above this is a fault. At far positions one rounding
+# of an angle is a hundredth of a radian, so there the cap only keeps scaling faults apart.
+CAP, FAR_CAP = 2e-4, 5e-2
+
+
+class Tap(NamedTuple):
+    """The residual stream just after one module."""
+
+    layer: int | None
+    module: str
+
+    def __str__(self) -> str:
+        part = {"self_attention": "attention", "mlp": "MLP"}.get(self.module, self.module)
+        part = part.replace("_layernorm", " norm").replace("_", " ")
+        return f"the {part}" if self.layer is None else f"the {part} of layer {self.layer}"
+
+
+EMBEDDING = Tap(None, "embedding")
+FINAL_NORM = Tap(None, "final_layernorm")
+OUTPUT = Tap(None, "output_layer")
+
+
+@dataclass
+class Trace:
+    """One batch's pass. Tensors are on the CPU, by probe and then position.
+
+    Attributes:
+        streams: In the order of the model, ending with the logits.
+        routes: For each layer with experts, which of them each token went to.
+        experts: For each such layer, one input for each expert and what the expert made of it.
+    """
+
+    streams: dict[Tap, Tensor] = field(default_factory=dict[Tap, Tensor])
+    routes: dict[int, Tensor] = field(default_factory=dict[int, Tensor])
+    experts: dict[int, tuple[Tensor, Tensor]] = field(default_factory=lambda: {})
+
+
+@dataclass
+class Expectation:
+    """The reference's pass, and its own rounding noise.
+
+    Attributes:
+        probes: The batch.
+        trace: The pass.
+        noise: At each tap, each probe's relative error when inputs move by one rounding.
+        logit_noise: The same for the logits, as their largest absolute difference.
+    """
+
+    probes: list[Probe]
+    trace: Trace = field(default_factory=Trace)
+    noise: dict[Tap, Tensor] = field(default_factory=dict[Tap, Tensor])
+    logit_noise: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def limit(self, tap: Tap) -> Tensor:
+        """Return each probe's limit for the relative error at a tap."""
+        return self._bounded(self.noise[tap], 1.0)
+
+    def logit_limit(self) -> Tensor:
+        """Return each probe's limit for the largest absolute difference of the logits."""
+        return self._bounded(self.logit_noise, self.trace.streams[OUTPUT].abs().amax(dim=(1, 2)))
+
+    def _bounded(self, noise: Tensor, scale: Tensor | float) -> Tensor:
+        caps = torch.tensor([FAR_CAP if probe.name == FAR else CAP for probe in self.probes])
+        return torch.minimum(MARGIN * noise + FLOOR * scale, caps * scale)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> Tensor:
+    """Return the worst token's error in each row, relative to that token's own size.
+
+    A few tokens are thousands of times larger than the rest, and would hide them in any maximum.
+    """
+    size = expected.square().sum(dim=-1).sqrt().clamp_min(torch.finfo(torch.float32).tiny)
+    return ((found - expected).square().sum(dim=-1).sqrt() / size).amax(dim=-1)
+
+
+def largest_difference(found: Tensor, expected: Tensor) -> Tensor:
+    """Return the largest absolute difference in each row."""
+    return (found - expected).abs_().amax(dim=(1, 2))

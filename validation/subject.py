@@ -1,0 +1,119 @@
+"""What the gates examine: a Hugging Face model, and a checkpoint that claims to equal it."""
+
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ..bridge.architecture import Architecture
+from ..bridge.checkpoint import Checkpoint
+from ..bridge.config import map_config
+from ..bridge.formats.chunks import ChunkStore
+from ..bridge.plan import Plan, build_plan
+from ..bridge.restacking import Restacked, within_layer
+from ..bridge.source import Source
+from ..bridge.weights import LAYERS, Weight
+from ..profiles.settings import Profile
+from .evidence import FailedCase, Location, Owner
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The two sides, with the settings and the command that repeats the check."""
+
+    source: Source
+    checkpoint: Checkpoint
+    profile: Profile
+    recheck_command: str
+
+    @cached_property
+    def found(self) -> Restacked:
+        """The source's weights, as far as the checkpoint has them."""
+        return self.checkpoint.find(self.source.plan)
+
+    @cached_property
+    def weights(self) -> ChunkStore:
+        """Reads those weights."""
+        return ChunkStore(self.found.tensors)
+
+    @cached_property
+    def stated(self) -> dict[str, Architecture]:
+        """The model according to each config that the checkpoint holds. Megatron's comes last."""
+        stated: dict[str, Architecture] = {}
+        model, record = self.source.config.architecture, self.checkpoint.record
+        if record and (entries := self.checkpoint.hf_config()):
+            options = self.profile.convert.model_copy(
+                update={"ignore_fields": record.ignore_fields}
+            )
+            model = stated["the config.json that it carries"] = map_config(
+                entries, options
+            ).architecture
+        if stored := self.checkpoint.config:
+            stored.check_supported()
+            stated[stored.origin] = stored.over(model)
+        return stated
+
+    @property
+    def model(self) -> Architecture:
+        """What Megatron builds: the checkpoint's own config, wherever it has one."""
+        return [self.source.config.architecture, *self.stated.values()][-1]
+
+    @cached_property
+    def own_plan(self) -> Plan:
+        """The plan of that model."""
+        source = self.source
+        same = self.model == source.config.architecture
+        return source.plan if same else build_plan(source.config.family, self.model)
+
+    @property
+    def lossy_steps(self) -> list[str]:
+        """What lies between the two sides that cannot be undone."""
+        dtype = self.profile.convert.dtype
+        return self.source.lossy_steps + ([f"weights are rounded to {dtype}"] if dtype else [])
+
+    def case(
+        self,
+        gate: str,
+        symptom: str,
+        *fix_actions: str,
+        owner: Owner = "model",
+        location: Location | None = None,
+        cause: str | None = None,
+    ) -> FailedCase:
+        """Describe a fault."""
+        return FailedCase(
+            gate=gate,
+            owner=owner,
+            location=location or Location(),
+            symptom=symptom,
+            cause=cause,
+            fix_actions=list(fix_actions),
+            recheck_command=self.recheck_command,
+        )
+
+
+RECONVERT = "Convert the model again with `megaferry import`, or mend the tool that wrote this."
+
+
+def place_of(key: str, layer: int | None = None) -> Location:
+    """Return where a key of a checkpoint lies in the model."""
+    if not key.startswith(LAYERS):
+        return Location(module=key.removeprefix("decoder.").partition(".")[0], tensor=key)
+    number = key.removeprefix(LAYERS).partition(".")[0]
+    in_mlp = within_layer(key).startswith(("mlp.", "pre_mlp_"))
+    return Location(
+        layer=int(number) if number.isdecimal() else layer,
+        module="mlp" if in_mlp else "self_attention",
+        tensor=key,
+    )
+
+
+def weight_behind(plan: Plan, name: str) -> Weight:
+    """Return the Megatron weight that holds a Hugging Face tensor."""
+    return plan.weight_of(plan.to_hf.by_target[name][0].reversed())
+
+
+def recheck_command(model: str, checkpoint: Path, profile: Profile) -> str:
+    """Return the command that repeats a verification, with the settings that bear on it."""
+    sections = ("convert.", "verify.", "parallel.")
+    return shlex.join(["megaferry", "verify", model, str(checkpoint), *profile.flags(sections)])

@@ -1,0 +1,71 @@
+"""Run the verification gates. All of them run, whatever the others find."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from ..profiles.errors import EnvironmentFailure, InputError
+from .evidence import Findings, judged
+from .gates import config, coverage, finite, gradients, logits, parallel, round_trip, tokenizer
+from .provenance import provenance
+from .running.reference import ReferenceFailure
+from .subject import RECONVERT, Subject
+
+_log = logging.getLogger(__name__)
+
+
+def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Findings:
+    """Check a checkpoint against its source.
+
+    Args:
+        subject: The two sides.
+        on_gate: Told of each gate as it starts.
+
+    Raises:
+        InputError: The source is bad, or transformers cannot load it.
+    """
+    subject.source.check().check_tied()
+    findings = Findings()
+    gates: dict[str, Callable[[Subject], Findings]] = {
+        "coverage": coverage.check,
+        "config": config.check,
+        "round_trip": round_trip.check,
+        "finite": finite.check,
+        "tokenizer": tokenizer.check,
+        "logits": lambda subject: logits.check(subject, findings.failed_cases),
+        "gradients": gradients.check,
+        "parallel": parallel.check,
+    }
+    for name, check in gates.items():
+        if on_gate:
+            on_gate(name)
+        findings += _run(name, check, subject)
+    return findings + Findings(provenance=provenance(subject), lossy_steps=subject.lossy_steps)
+
+
+def verify_export(subject: Subject) -> Findings:
+    """Run the `export` gate: the exported model's logits against the trained checkpoint's."""
+    subject.source.check()
+    findings = _run("export", partial(logits.check, name="export", bf16=False), subject)
+    return findings + Findings(lossy_steps=subject.lossy_steps)
+
+
+def _run(name: str, check: Callable[[Subject], Findings], subject: Subject) -> Findings:
+    """Run one gate. A checkpoint on which it cannot even run has failed it."""
+    try:
+        return check(subject)
+    except (ReferenceFailure, EnvironmentFailure):
+        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise EnvironmentFailure(
+            f"the gate {name} ran out of memory", "Set verify.memory lower, and run it again."
+        ) from error
+    except Exception as error:  # Megatron rejects a bad config with asserts, and much else.
+        _log.debug("The gate %s raised.", name, exc_info=True)
+        known = isinstance(error, InputError)
+        symptom = f"the gate {name} could not run: {error.cause if known else repr(error)}"
+        return judged(
+            name, [subject.case(name, symptom, error.remedy if known else RECONVERT)], {}, {}
+        )
