@@ -1,1 +1,5 @@
-"""Arguments in, tables and progress out."""
+"""The `megaferry` command: arguments in, tables and progress out."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -9,6 +9,8 @@ from hypothesis import settings
 
 _HOME = tempfile.TemporaryDirectory(prefix="megaferry-home-")
 os.environ["MEGAFERRY_HOME"] = _HOME.name
+# The models are tiny, and threads that wait for each other only slow them down.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 for _variable in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(_variable, None)

@@ -1,0 +1,5 @@
+"""`python -m megaferry.cli`."""
+
+from .app import main
+
+main()

@@ -1,0 +1,93 @@
+"""`megaferry import` and `megaferry export`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ..profiles.loading import load_profile
+from ..profiles.text import printable, size
+from .options import Checkpoint, Force, Iteration, Json, Model, Overrides, Profiles
+from .output import Result, command
+from .progress import Reporter
+
+if TYPE_CHECKING:
+    from ..bridge.conversion import Conversion
+
+
+def import_model(
+    model: Model,
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help="The folder to write.")],
+    profiles: Profiles = None,
+    overrides: Overrides = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a Hugging Face model to a Megatron checkpoint."""
+    with command(as_json=as_json) as (result, reporter):
+        from ..bridge.importing import prepare_import
+
+        options = load_profile(profiles or (), overrides or ()).convert
+        conversion = prepare_import(model, checkpoint, options, force=force)
+        _run(conversion, "import", result, reporter, force=force, workers=options.workers)
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint,
+    folder: Annotated[Path, Argument(metavar="DIR", help="The folder to write.")],
+    like: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Take the config and tokenizer from this model."),
+    ] = None,
+    iteration: Iteration = None,
+    shard_size: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The largest file, such as 2GB. The default is 5GB."),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        Option(metavar="fp32|bf16|fp16", help="Cast the weights. The default keeps each."),
+    ] = None,
+    profiles: Profiles = None,
+    overrides: Overrides = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a Megatron checkpoint from any tool to a Hugging Face model."""
+    with command(as_json=as_json) as (result, reporter):
+        from ..bridge.checkpoint import open_checkpoint
+        from ..bridge.exporting import plan_export
+
+        flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
+        given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]
+        options = load_profile(profiles or (), given).convert
+        conversion = plan_export(open_checkpoint(checkpoint, iteration), folder, options, like)
+        _run(conversion, "export", result, reporter, force=force, workers=options.workers)
+
+
+def _run(
+    conversion: "Conversion",
+    verb: str,
+    result: Result,
+    reporter: Reporter,
+    *,
+    force: bool,
+    workers: int | None,
+) -> None:
+    started, total = time.monotonic(), conversion.nbytes
+    earlier = len(conversion.shards) - len(conversion.pending())
+    path = conversion.run(force=force, workers=workers, progress=reporter.copying(verb, total))
+    seconds = time.monotonic() - started
+    result.document = {
+        "path": str(path),
+        "bytes": total,
+        "seconds": round(seconds, 3),
+        "shards": len(conversion.shards),
+        "resumed_shards": earlier,
+        "lossy_steps": list(conversion.lossy_steps),
+    }
+    lines = [f"Wrote {size(total)} to {path} in {seconds:.1f} s."]
+    lines += [f"{earlier} of {len(conversion.shards)} shards were done already."] if earlier else []
+    lines += [f"Lossy step: {step}." for step in conversion.lossy_steps]
+    result.show = lambda: print(printable("\n".join(lines)))

@@ -1,0 +1,66 @@
+"""The evidence in the terminal: the gates, the faults, and where things are."""
+
+import json
+
+from ..profiles.errors import GateError
+from ..validation.evidence import Evidence, Gate
+from ..validation.reports.wording import place, readings
+from .output import Result
+from .tables import say, table
+
+_MOST_CASES = 5
+
+
+def present(evidence: Evidence, result: Result) -> None:
+    """Make the evidence a command's result.
+
+    Raises:
+        GateError: Its verdict is that a gate failed.
+    """
+    result.document, result.show = json.loads(evidence.to_json()), lambda: _show(evidence)
+    if evidence.verdict == "failed":
+        raise GateError(evidence.summary)
+
+
+def _show(evidence: Evidence) -> None:
+    say("")
+    table(
+        [(gate.name, gate.status, _result(gate)) for gate in evidence.gates],
+        "Gate",
+        "Status",
+        "Result",
+    )
+    for step in evidence.lossy_steps:
+        say(f"Lossy step: {step}.", "yellow")
+    for gate in evidence.gates:
+        for note in gate.notes:
+            say(f"{gate.name}: {note}", "dim")
+    first_of_each = {case.gate: case for case in reversed(evidence.failed_cases)}
+    for case in list(reversed(first_of_each.values()))[:_MOST_CASES]:
+        say(f"{case.gate}: {case.symptom}", "red")
+        details = {"where": place(case), "cause": case.cause, "next": case.fix_actions[0]}
+        for label, detail in details.items():
+            if detail:
+                say(f"  {label}: {detail}")
+    if cases := evidence.failed_cases:
+        say(f"To see it again: {cases[0].recheck_command}\n")
+    passed = evidence.verdict == "passed"
+    say(
+        f"{evidence.verdict.capitalize()}: {evidence.summary}",
+        "bold green" if passed else "bold red",
+    )
+    for name, path in evidence.paths.items():
+        say(f"  {name:<11} {path}")
+    if tracking := evidence.mlflow:
+        say(f"  {'mlflow':<11} run {tracking.run_id} in {tracking.tracking_uri}")
+
+
+def _result(gate: Gate) -> str:
+    figures = readings(gate)
+    if not figures:
+        return gate.reason or "it could not run"
+    if gate.status == "passed" and {"first_loss", "last_loss"} <= gate.metrics.keys():
+        values = {figure.metric: figure.value for figure in figures}
+        return f"loss from {values['first_loss']} to {values['last_loss']}"
+    shown = next((figure for figure in figures if figure.exceeded), figures[0])
+    return f"{shown.metric} {shown.value} (limit {shown.limit})"

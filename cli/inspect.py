@@ -1,0 +1,54 @@
+"""`megaferry inspect`."""
+
+from typing import Any
+
+from ..profiles.loading import load_profile
+from ..profiles.text import size
+from .options import Json, Model, Overrides, Profiles
+from .output import command
+
+
+def inspect(
+    model: Model, profiles: Profiles = None, overrides: Overrides = None, as_json: Json = False
+) -> None:
+    """Show what would be converted and how. A config.json alone is enough."""
+    with command(as_json=as_json) as (result, _):
+        from ..bridge.inspection import inspect_model
+
+        found = inspect_model(model, load_profile(profiles or (), overrides or ()).convert)
+        result.document, result.show = found.document, lambda: _show(found.document)
+        if found.refusal:
+            raise found.refusal
+
+
+def _show(found: dict[str, Any]) -> None:
+    from .tables import say, table
+
+    say(f"{found['model']}\n", "bold")
+    table([(f["name"], f["fate"], f["reason"]) for f in found["fields"]], "Field", "Fate", "Why")
+    if tensors := found.get("tensors"):
+        table(
+            [(f"{t['count']:,}", t["fate"], t["reason"]) for t in tensors], "Tensors", "Fate", "Why"
+        )
+    if "checkpoint_bytes" not in found:
+        return
+    estimate = "" if tensors else ", estimated from the config alone"
+    fitting = (f"{kind} {', '.join(map(str, sizes))}" for kind, sizes in found["layouts"].items())
+    table(
+        [
+            ("Family", found["family"]),
+            ("Parameters", f"{found['parameters']:,}"),
+            ("Disk", f"{size(found['checkpoint_bytes'])} for the checkpoint{estimate}"),
+            ("Layouts", "; ".join(fitting)),
+            *(("Lossy step", step) for step in found["lossy_steps"]),
+        ]
+    )
+    launch = found["megatron_lm"]
+    if launch["layer_spec"]:
+        say(
+            "Stock Megatron-LM would load this model and compute something else, or fail. It needs "
+            f"the layer spec {launch['layer_spec']}, so install megaferry beside it.\n",
+            "yellow",
+        )
+    say("In Megatron-LM, with your own flags for data and training:", "bold")
+    say(f"{launch['command']} --pretrained-checkpoint CHECKPOINT")

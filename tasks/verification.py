@@ -1,0 +1,45 @@
+"""The verification and export gates, as tasks."""
+
+import logging
+from pathlib import Path
+
+from ..bridge import hub
+from ..bridge.checkpoint import open_checkpoint
+from ..bridge.source import open_source
+from ..profiles.settings import Profile
+from ..validation.evidence import Findings
+from ..validation.subject import Subject, recheck_command
+from .retrying import retryable
+
+_log = logging.getLogger(__name__)
+
+
+@retryable
+def verify(location: hub.Location, checkpoint: Path, profile: Profile) -> Findings:
+    """Prove that a checkpoint is its source."""
+    from ..validation.verification import verify
+
+    # In a flow, convert.dtype is meant for the export; the import has rounded nothing.
+    exact = profile.model_copy(
+        update={"convert": profile.convert.model_copy(update={"dtype": None})}
+    )
+    return verify(_subject(location, checkpoint, exact), _announce)
+
+
+@retryable
+def verify_export(exported: Path, checkpoint: Path, profile: Profile) -> Findings:
+    """Prove that an exported model is the checkpoint that was trained."""
+    from ..validation.verification import verify_export
+
+    return verify_export(_subject(hub.locate(exported), checkpoint, profile))
+
+
+def _subject(location: hub.Location, checkpoint: Path, profile: Profile) -> Subject:
+    command = recheck_command(str(location), checkpoint, profile)
+    return Subject(
+        open_source(location, profile.convert), open_checkpoint(checkpoint), profile, command
+    )
+
+
+def _announce(gate: str) -> None:
+    _log.info("verify: %s", gate, extra={"started": True})
