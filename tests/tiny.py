@@ -1,8 +1,10 @@
 """Tiny random models, built by transformers and shaped to expose mistakes."""
 
 import json
+import string
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -72,11 +74,15 @@ _LACKS = {
 }
 
 
-def tiny_model(family="llama", *, seed=0, dtype=torch.float32, **changes):
-    """Build a model in which no weight is a default: norms and biases are random too."""
+def tiny_config(family="llama", **changes):
     entries = {k: v for k, v in SHARED.items() if k not in _LACKS.get(family, ())}
     entries = json.loads(json.dumps(entries | FAMILIES.get(family, {}) | changes))
-    config = transformers.AutoConfig.for_model(family, **entries)
+    return transformers.AutoConfig.for_model(family, **entries)
+
+
+def tiny_model(family="llama", *, seed=0, dtype=torch.float32, **changes):
+    """Build a model in which no weight is a default: norms and biases are random too."""
+    config = tiny_config(family, **changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     model = model.to(dtype).eval()
@@ -118,7 +124,7 @@ def assert_same_tensors(found, expected):
 
 
 def _bits(tensor):
-    return tensor.contiguous().reshape(-1).view(torch.uint8)
+    return tensor.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def tokens(length=48, batch=2, vocabulary=101):
@@ -131,3 +137,32 @@ def hf_logits(folder, ids=None):
         folder, dtype=torch.float32, attn_implementation="eager"
     )
     return model(tokens() if ids is None else ids).logits
+
+
+def add_tokenizer(folder):
+    """Give a model a tokenizer of single characters, a chat template and two stop tokens."""
+    characters = ["<unk>", "<s>", "</s>", "<end>", *sorted(set(string.printable[:96]))]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, [], unk_token="<unk>")
+    )
+    core.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    transformers.GenerationConfig(eos_token_id=[2, 3]).save_pretrained(folder)
+    return Path(folder)
+
+
+def save_multimodal(folder, **options):
+    text = tiny_model("gemma3_text")
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.get_decoder().load_state_dict(text.model.state_dict())
+    model.save_pretrained(folder, **options)
+    return Path(folder)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .fields import Computed, Config, Field, Number, Settings, number
+from .fields import Computed, Config, Field, Number, Settings, layers_of, number
 from .rules import Forms, Rename, Stack
 
 FC1, FC2 = "mlp.experts.linear_fc1.*", "mlp.experts.linear_fc2.*"
@@ -43,5 +43,5 @@ def shared_expert_rules(module: str) -> dict[str, Forms]:
 
 def sparse_layers(config: Config, has_experts: Callable[[int], bool]) -> Settings:
     """Say which layers have experts."""
-    pattern = [int(has_experts(layer)) for layer in range(config.num_hidden_layers)]
+    pattern = [int(has_experts(layer)) for layer in layers_of(config)]
     return {"moe_layer_freq": 1 if all(pattern) else pattern}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..architecture import Architecture
 from .coverage import Fate, unmapped
-from .fields import Config, Field, Settings
+from .fields import MOST_LAYERS, Config, Field, Settings
 from .rules import Forms
 
 
@@ -139,17 +139,15 @@ class Family:
             "num_query_groups": model.num_attention_heads % model.num_query_groups
             and f"does not divide the {model.num_attention_heads} attention heads",
             "kv_channels": model.kv_channels < 1 and "leaves no width for a head",
-            "num_layers": model.num_layers > _MOST and f"is above the limit of {_MOST:,}",
-            "num_moe_experts": (model.num_moe_experts or 0) > _MOST
-            and f"is above the limit of {_MOST:,}",
-            "moe_router_topk": model.moe_router_topk > (model.num_moe_experts or _MOST)
+            "num_layers": model.num_layers > MOST_LAYERS
+            and f"is above the limit of {MOST_LAYERS:,}",
+            "num_moe_experts": (model.num_moe_experts or 0) > MOST_LAYERS
+            and f"is above the limit of {MOST_LAYERS:,}",
+            "moe_router_topk": model.moe_router_topk > (model.num_moe_experts or MOST_LAYERS)
             and f"is more than the {model.num_moe_experts} experts",
         }
         names = {getattr(mapped, "megatron", None): mapped.names[0] for mapped in self.fields}
         return [Fate(names.get(k, k), "refused", str(text)) for k, text in problems.items() if text]
-
-
-_MOST = 4096
 
 
 def _blame(mapped: Field, entries: Mapping[str, Any], error: Exception) -> dict[str, Fate]:

@@ -14,6 +14,8 @@ from ..architecture import Architecture
 type Settings = dict[str, Any]
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+#: More are refused, and so are more experts.
+MOST_LAYERS = 4096
 
 
 class Config:
@@ -120,6 +122,18 @@ class Choice:
         return {}
 
 
+def is_on(value: Any) -> bool:
+    """Return a config's value if it is true or false. Null counts as false."""
+    if value not in (True, False, None):
+        raise ValueError(f"{json.dumps(value)} is neither true nor false")
+    return bool(value)
+
+
+def layers_of(config: Config) -> range:
+    """Return the numbers of a model's layers, for a field that decides layer by layer."""
+    return range(min(config.num_hidden_layers, MOST_LAYERS))
+
+
 def flag(name: str, megatron: str, *, inverted: bool = False) -> Choice:
     """Map an entry that is true or false."""
     return Choice(name, {value: {megatron: value != inverted} for value in (False, True)})
@@ -191,8 +205,8 @@ class Window:
 
     def to_megatron(self, config: Config) -> Settings:
         """Give the window, and the layers that have it."""
-        layers = range(config.num_hidden_layers)
-        width = config.sliding_window if not self.switch or config[self.switch] else None
+        layers = layers_of(config)
+        width = config.sliding_window if not self.switch or is_on(config[self.switch]) else None
         if self.slides and (types := config.layer_types) is not None:
             if len(types) != len(layers) or not set(types) <= {SLIDING, FULL}:
                 raise ValueError(f"layer_types needs {SLIDING} or {FULL} for each of the layers")

@@ -1,7 +1,7 @@
 """GLM-4.5: dense first layers, shared experts, and a sigmoid router with a bias."""
 
 from .experts import EXPERT_RULES, TOP_K, shared_expert_rules, sparse_layers
-from .fields import Computed, Config, Number, Settings, flag, number, only
+from .fields import Computed, Config, Number, Settings, flag, is_on, number, only
 from .llama import LLAMA
 from .rope import Rope
 from .rules import Rename
@@ -20,7 +20,7 @@ def _groups(config: Config) -> Settings:
 
 
 def _normalization(config: Config) -> Settings:
-    wanted, stock = bool(config.norm_topk_prob), config.num_experts_per_tok > 1
+    wanted, stock = is_on(config.norm_topk_prob), config.num_experts_per_tok > 1
     return {} if wanted == stock else {"router_normalizes": wanted}
 
 

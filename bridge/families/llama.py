@@ -1,17 +1,18 @@
 """Llama 2 and 3.x, and what shares their layout, such as SmolLM2."""
 
 from .family import Family
-from .fields import Computed, Config, Number, Settings, activation, flag
+from .fields import Computed, Config, Number, Settings, activation, flag, is_on
 from .rope import Rope
 from .rules import FuseQKV, Rename, Stack
 
 
 def _biases(config: Config) -> Settings:
-    if config.mlp_bias and not config.attention_bias:
+    attention, mlp = is_on(config.attention_bias), is_on(config.mlp_bias)
+    if mlp and not attention:
         raise ValueError("mlp_bias is supported only together with attention_bias")
-    attention_alone = bool(config.attention_bias and not config.mlp_bias)
+    attention_alone = attention and not mlp
     return {
-        "add_bias_linear": bool(config.mlp_bias),
+        "add_bias_linear": mlp,
         "add_qkv_bias": attention_alone,
         "attention_output_bias": attention_alone,
     }
@@ -92,6 +93,6 @@ LLAMA = Family(
 #: For families whose attention may have biases, while their MLP never has.
 ATTENTION_BIAS = Computed(
     ("attention_bias",),
-    lambda c: dict.fromkeys(("add_qkv_bias", "attention_output_bias"), bool(c.attention_bias)),
+    lambda c: dict.fromkeys(("add_qkv_bias", "attention_output_bias"), is_on(c.attention_bias)),
     lambda m: {"attention_bias": m.add_qkv_bias},
 )

@@ -124,12 +124,13 @@ def _open(path: Path, span: Span, key: str, info: TensorInfo, box: Box) -> Paylo
 
 def read_common_state(folder: Path, contents: Contents) -> Any:
     """Return what is stored beside the tensors, such as Megatron-LM's `args`."""
+    # Megatron prefers the file too.
+    if (folder / "common.pt").exists():
+        return torch_file.load(folder / "common.pt", trainer_state=True).content
     if span := contents.items.get(COMMON_STATE):
         saved = torch_file.load(folder / span.file, span.offset, span.length, trainer_state=True)
         with torch_file.parsing(saved.path):
             return saved.content[0]
-    if (folder / "common.pt").exists():
-        return torch_file.load(folder / "common.pt", trainer_state=True).content
     return {}
 
 

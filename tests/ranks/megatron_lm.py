@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.training import checkpointing, global_vars
+from megatron.training import arguments, checkpointing, global_vars
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_args, validate_args
 from megatron.training.models.gpt import GPTModelBuilder
@@ -28,6 +28,10 @@ ON_A_CPU = """
     --train-iters 1 --lr 1e-4 --save-interval 1 --no-save-rng --no-load-rng --no-save-optim
     --make-vocab-size-divisible-by 4 --mock-data
 """.split()  # noqa: SIM905
+
+
+# With TP, the parser asks the GPU for its generation, to advise on an environment variable.
+arguments.get_device_arch_version = lambda: 10
 
 
 def configure(flags):
