@@ -30,8 +30,8 @@ class Train(Section):
 
     recipe: Literal["pretrain"] = "pretrain"
     backend: Literal["megatron"] = "megatron"
-    steps: PositiveInt = 10
-    seq_len: PositiveInt = 128
+    steps: PositiveInt = 8
+    seq_len: PositiveInt = 64
     global_batch: PositiveInt = 4
     micro_batch: PositiveInt | None = None
     lr: PositiveFloat = 1e-4

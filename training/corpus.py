@@ -10,6 +10,9 @@ from ..bridge.hub import TOKENIZER_FILES
 from ..bridge.tensors import Array
 from ..profiles.errors import InputError
 
+# So short that the default run passes over it several times, and its loss visibly falls.
+_DEFAULT_CHARACTERS = 2400
+
 
 def default_text() -> str:
     """Return real English that needs no download: the reference that ships with Python."""
@@ -36,7 +39,7 @@ def load_tokenizer(folder: Path) -> Any:
 def write_tokens(paths: Sequence[Path], assets: Path, vocabulary: int, out: Path) -> None:
     """Tokenize text files, or the default text."""
     tokenizer = load_tokenizer(assets)
-    texts = [path.read_text("utf-8-sig") for path in paths] or [default_text()]
+    texts = [path.read_text("utf-8-sig") for path in paths] or [default_text()[:_DEFAULT_CHARACTERS]]
     if tokenizer:
         ids = [i for text in texts for i in tokenizer(text, verbose=False)["input_ids"]]
     elif paths:

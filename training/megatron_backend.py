@@ -66,6 +66,8 @@ class MegatronBackend:
             ),
             self._replicas,
         )
+        for group in self._optimizer.param_groups:
+            group["fused"] = True
 
     def step(self, batch: Array) -> tuple[float, dict[str, float]]:
         """Train on a global batch. Return its mean loss, and other metrics."""
