@@ -26,8 +26,8 @@ class Layout:
         return " ".join(sizes) or "one rank"
 
 
-def misfits(model: Architecture, layout: Layout) -> list[str]:
-    """Say in each way in which a layout does not divide a model."""
+def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> list[str]:
+    """Say in each way in which a layout does not divide a model, into stages that may be uneven."""
     cut = {"attention heads": model.num_attention_heads, "key-value heads": model.num_query_groups}
     if not all(map(model.has_experts, range(model.num_layers))):
         cut["MLP units"] = model.ffn_hidden_size
@@ -42,7 +42,7 @@ def misfits(model: Architecture, layout: Layout) -> list[str]:
         for what, count in cut.items()
         if count % layout.tp
     ][:1]
-    if model.num_layers % layout.pp:
+    if model.num_layers % layout.pp and not (uneven and end_stages(model.num_layers, layout.pp)):
         problems.append(
             f"parallel.pp={layout.pp} does not divide this model's {model.num_layers} layers"
         )
@@ -55,6 +55,17 @@ def misfits(model: Architecture, layout: Layout) -> list[str]:
             f"which is {layout.cp * layout.dp}"
         )
     return problems
+
+
+def end_stages(layers: int, stages: int) -> tuple[int, int] | None:
+    """Return how many layers the first and the last stage get, if those between get equally many.
+
+    The ends get the fewest, because they also hold the embedding and the head.
+    """
+    for middle in range(-(-layers // stages), 0, -1):
+        if (ends := layers - middle * (stages - 2)) >= 2:
+            return ends - ends // 2, ends // 2
+    return None
 
 
 def layouts_for(model: Architecture, ranks: int) -> list[Layout]:

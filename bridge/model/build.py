@@ -86,8 +86,19 @@ def transformer_config(
     return config
 
 
-def build_chunks(model: Architecture, config: Any, **arguments: Any) -> list[GPTModel]:
-    """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded."""
+def build_chunks(
+    model: Architecture, config: Any, *, fused_attention: bool = False, **arguments: Any
+) -> list[GPTModel]:
+    """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded.
+
+    Args:
+        model: What to build.
+        config: From `transformer_config`. With `transformer_impl="transformer_engine"` among its
+            overrides, the layers are Transformer Engine's.
+        fused_attention: Use `attention.FusedAttention`. The local layers get it unasked under
+            context parallelism, which their own attention lacks.
+        **arguments: Further arguments of `GPTModel`.
+    """
     adapt_to_cpu()
     tp = config.tensor_model_parallel_size
     padded = -(-model.vocab_size // tp) * tp
@@ -97,7 +108,7 @@ def build_chunks(model: Architecture, config: Any, **arguments: Any) -> list[GPT
     for stage in range(stages) if stages else [None]:
         chunk: Any = GPTModel(
             config,
-            block_spec(config, model, stage),
+            block_spec(config, model, stage, fused_attention=fused_attention),
             **arguments,
             pre_process=parallel_state.is_pipeline_first_stage(False, stage),
             post_process=parallel_state.is_pipeline_last_stage(False, stage),

@@ -55,9 +55,13 @@ def with_post_norm(linear: type) -> type:
         def __init__(self, inputs: int, outputs: int, *, config: Any, **kwargs: Any) -> None:
             super().__init__(inputs, outputs, config=config, **kwargs)
             self.post_layernorm = Norm(config, outputs, config.layernorm_epsilon)
+            #: What a forward hook is to a plain linear: it sees the output before the norm does.
+            self.hook_before_norm: Callable[..., Any] | None = None
 
         def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
             output, bias = super().forward(hidden)
+            if self.hook_before_norm:
+                output, bias = self.hook_before_norm(self, (hidden,), (output, bias))
             return self.post_layernorm(output if bias is None else output + bias), None
 
         def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> Any:

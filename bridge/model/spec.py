@@ -26,6 +26,7 @@ from ...profiles.errors import InputError
 from ..architecture import Architecture, OwnLayers
 from ..megatron_args import LAYERS_VARIABLE
 from . import layers
+from .attention import FusedAttention
 
 __all__ = ["layer_spec"]
 
@@ -82,7 +83,9 @@ def layer_spec(config: Any, vp_stage: int | None = None, **settings: Any) -> Any
     return block_spec(transformer, model, vp_stage)
 
 
-def block_spec(config: Any, model: Architecture, vp_stage: int | None = None) -> Any:
+def block_spec(
+    config: Any, model: Architecture, vp_stage: int | None = None, *, fused_attention: bool = False
+) -> Any:
     """Return the spec of this stage's layers, for a `TransformerConfig`."""
     engine = config.transformer_impl == "transformer_engine"
     if engine and model.latent_norm_epsilon:
@@ -103,6 +106,8 @@ def block_spec(config: Any, model: Architecture, vp_stage: int | None = None) ->
             _use_own_norms(spec.submodules)
         if not engine:
             _mend_local_layers(spec.submodules, model, number)
+        if fused_attention or (config.context_parallel_size > 1 and not engine):
+            spec.submodules.self_attention.submodules.core_attention = FusedAttention
         _add_own_layers(spec.submodules, model, number)
     setattr(config, _MARK, model.own_layers())
     return block
