@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
 
 from .section import Section, one_or_many
-from .training import Data, Parallel, Train
+from .training import Data, Lora, Machine, NVRxStragglerDetectionConfig, Parallel, Restarts, Train
 
 
 class Convert(Section):
@@ -30,9 +30,13 @@ class Profile(Section):
 
     convert: Convert = Field(default_factory=Convert)
     verify: Verify = Field(default_factory=Verify)
+    machine: Machine = Field(default_factory=Machine)
     parallel: Parallel = Field(default_factory=Parallel)
     train: Train = Field(default_factory=Train)
     data: Data = Field(default_factory=Data)
+    lora: Lora = Field(default_factory=Lora)
+    stragglers: NVRxStragglerDetectionConfig = Field(default_factory=NVRxStragglerDetectionConfig)
+    restarts: Restarts = Field(default_factory=Restarts)
     megatron: dict[str, Any] = Field(default_factory=dict[str, Any])
 
     def flat(self) -> dict[str, Any]:

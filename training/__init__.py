@@ -1,3 +1,15 @@
 """What runs inside a rank, and its launcher. Neither imports Prefect or MLflow."""
 
-__all__: list[str] = []
+from ..profiles.training import NVRxStragglerDetectionConfig
+from .stragglers import (
+    NVRxStragglerDetectionManager,
+    check_nvrx_straggler_detection,
+    safe_shutdown_nvrx_straggler_manager,
+)
+
+__all__ = [
+    "NVRxStragglerDetectionConfig",
+    "NVRxStragglerDetectionManager",
+    "check_nvrx_straggler_detection",
+    "safe_shutdown_nvrx_straggler_manager",
+]

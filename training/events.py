@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,6 +15,31 @@ FILE = "events.jsonl"
 class _Event(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
+    format: Literal[1] = 1
+
+
+class Note(_Event):
+    """Something that was decided or counted, in words for the user."""
+
+    kind: Literal["note"] = "note"
+    text: str
+
+
+class Joined(_Event):
+    """A rank's process is running. `attempt` counts its launcher's restarts."""
+
+    kind: Literal["joined"] = "joined"
+    rank: int
+    pid: int
+    attempt: int
+
+
+class Started(_Event):
+    """The ranks are ready to train, with this many steps behind them."""
+
+    kind: Literal["started"] = "started"
+    step: int
+
 
 class Step(_Event):
     """One optimizer step, from 1, with the mean loss over the global batch."""
@@ -24,6 +50,51 @@ class Step(_Event):
     metrics: dict[str, float]
 
 
+class Saved(_Event):
+    """A checkpoint is complete."""
+
+    kind: Literal["saved"] = "saved"
+    step: int
+
+
+class RankScore(BaseModel):
+    """How fast a rank is, from 0 to 1: against its fastest peer, and against its own best.
+
+    A score is `None` if it was not asked for, or there is nothing to compare.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    rank: int
+    node: str
+    relative: float | None
+    individual: float | None
+    is_straggler: bool
+
+
+class StragglerReport(_Event):
+    """The ranks' scores over the `samples` steps that were timed since the last report."""
+
+    kind: Literal["stragglers"] = "stragglers"
+    step: int
+    method: Literal["kernel times", "compute times"]
+    samples: int
+    scores: list[RankScore]
+
+    @property
+    def stragglers(self) -> list[RankScore]:
+        """The ranks that are too slow."""
+        return [score for score in self.scores if score.is_straggler]
+
+
+class Stopped(_Event):
+    """All ranks left off early, after saving this step."""
+
+    kind: Literal["stopped"] = "stopped"
+    step: int
+    reason: Literal["SIGTERM", "straggler"]
+
+
 class Finished(_Event):
     """A rank has done all its work."""
 
@@ -32,16 +103,24 @@ class Finished(_Event):
 
 
 class Failed(_Event):
-    """A rank has raised. `exit_status` says whose fault that is, as for the commands."""
+    """A rank has raised.
+
+    Attributes:
+        exit_status: Whose fault that is, as for the commands.
+        would_repeat: Whether a restart is of no use.
+        lost_peer: Whether a collective broke, so that the first fault is another rank's.
+    """
 
     kind: Literal["failed"] = "failed"
     rank: int
     cause: str
     remedy: str
     exit_status: int
+    would_repeat: bool
+    lost_peer: bool
 
 
-type Event = Step | Finished | Failed
+type Event = Note | Joined | Started | Step | Saved | StragglerReport | Stopped | Finished | Failed
 _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")])
 
 
@@ -67,6 +146,12 @@ class Follower:
         with self._path.open("rb") as file:
             file.seek(self._position)
             for line in file:
-                if line.endswith(b"\n"):
-                    self._position += len(line)
-                    yield _EVENT.validate_python(json.loads(line))
+                if not line.endswith(b"\n"):
+                    return
+                self._position += len(line)
+                event = None
+                # A full disk or a network file system can tear a line, which must not bar a resume.
+                with suppress(ValueError):
+                    event = _EVENT.validate_python(json.loads(line))
+                if event:
+                    yield event

@@ -1,14 +1,24 @@
 """A training job: what the launcher checks beforehand, and what it hands to the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.architecture import Architecture
-from ..bridge.layouts import Layout, layouts_for, misfits
+from ..bridge.formats.files import read_header_file
+from ..bridge.layouts import Layout
 from ..profiles.errors import InputError, listed
 from ..profiles.settings import Profile
+from .data.sources import Prepared, missing_sources
+from .layout import choose_layout, gpus_per_node, layout_problems, micro_batch
+from .overrides import override_problems
+
+__all__ = ["Job", "check_training", "choose_layout", "uses_engine", "with_defaults"]
+
+FILE = "job.json"
 
 
 class Job(BaseModel):
@@ -17,80 +27,136 @@ class Job(BaseModel):
     Attributes:
         checkpoint: The Megatron checkpoint to start from.
         output: The root under which iterations are saved.
-        workspace: Holds the job's tokens, events and log.
+        workspace: Holds this record, the model's config and tokenizer, the events and the log.
         profile: The settings.
         layout: The parallel layout, with nothing left to choose.
+        data: The tokens.
+        vocabulary: The size of the model's vocabulary, with the added tokens.
+        added_tokens: The tokens whose embeddings start afresh.
+        identity: What must stay the same for a checkpoint in `output` to be this job's.
     """
 
     model_config = ConfigDict(frozen=True)
 
+    format: Literal[1] = 1
     checkpoint: Path
     output: Path
     workspace: Path
     profile: Profile
     layout: Layout
+    data: Prepared
+    vocabulary: int
+    added_tokens: list[int]
+    identity: dict[str, Any]
+
+    @classmethod
+    def read(cls, workspace: Path) -> Self:
+        """Read the job that was prepared in a workspace."""
+        try:
+            return cls.model_validate_json(read_header_file(workspace / FILE))
+        except (InputError, ValidationError) as error:
+            raise InputError(
+                f"{workspace} holds no job of this megaferry: {error}",
+                "Write one with `megaferry train MODEL --prepare`.",
+            ) from error
 
     @property
-    def tokens(self) -> Path:
-        """The corpus, tokenized."""
-        return self.workspace / "tokens.bin"
+    def assets(self) -> Path:
+        """The config and tokenizer of the trained model."""
+        return self.workspace / "assets"
 
     @property
     def micro_batch(self) -> int:
-        """The samples in one forward pass of one rank."""
-        train = self.profile.train
-        return train.micro_batch or train.global_batch // self.layout.dp
+        """The sequences in one forward pass of one rank."""
+        return micro_batch(self.profile, self.layout)
 
 
-def count_gpus() -> int:
-    """Count the GPUs, without the cost of importing torch where there is no driver."""
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
-        return 0
-    import torch
+def with_defaults(model: Architecture, profile: Profile) -> Profile:
+    """Lengthen the default sequence, which suits the default text alone, for a user's own data."""
+    if not profile.data.path or "seq_len" in profile.train.model_fields_set:
+        return profile
+    train = profile.train.model_copy(update={"seq_len": min(128, model.max_sequence_length)})
+    return profile.model_copy(update={"train": train})
 
-    return torch.cuda.device_count()
 
-
-def choose_layout(model: Architecture, profile: Profile) -> Layout:
-    """Complete the layout in the settings: two ranks by default, unless there is a single GPU.
-
-    Raises:
-        InputError: It does not divide the model. The message lists layouts that do.
-    """
-    given, gpus = profile.parallel, count_gpus()
-    split = given.tp * given.pp * given.cp
-    dp = given.dp or max(1 if split > 1 or gpus == 1 else 2, given.ep)
-    layout = Layout(tp=given.tp, pp=given.pp, cp=given.cp, dp=dp, ep=given.ep)
-    problems = misfits(model, layout)
-    if 0 < gpus < layout.ranks:
-        problems.append(f"it needs {layout.ranks} GPUs, and this machine has {gpus}")
-    if problems:
-        fitting = ", ".join(map(str, layouts_for(model, layout.ranks)))
-        cause = problems[0] if len(problems) == 1 else listed("the layout does not fit", problems)
-        raise InputError(cause, f"Layouts that fit {layout.ranks} ranks: {fitting}")
-    return layout
+def uses_engine(model: Architecture, profile: Profile) -> bool:
+    """Tell whether the layers are Transformer Engine's: if asked for, or wherever they can be."""
+    train = profile.train
+    if train.layers != "auto":
+        return train.layers == "te"
+    return train.precision == "fp8" or not any(_against_engine(model, profile))
 
 
 def check_training(model: Architecture, profile: Profile) -> Layout:
     """Refuse what can be refused before any weight is fetched, and return the layout."""
-    layout, train = choose_layout(model, profile), profile.train
-    problems: list[str] = []
-    if train.global_batch % (layout.dp * (train.micro_batch or 1)):
-        problems.append(
-            f"train.global_batch={train.global_batch} is no multiple of "
-            f"parallel.dp={layout.dp} x train.micro_batch={train.micro_batch or 1}"
-        )
-    if train.seq_len > model.max_sequence_length:
-        problems.append(
-            f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"
-        )
-    if layout.cp > 1:
-        problems.append("context parallelism is not supported")
-    problems += _data_problems(profile.data.path)
+    profile = with_defaults(model, profile)
+    layout = choose_layout(model, profile)
+    problems = [
+        *layout_problems(model, profile, layout),
+        *_recipe_problems(model, profile),
+        *_idle_settings(model, profile),
+        *override_problems(model, profile.megatron),
+        *missing_sources([*profile.data.path, *profile.data.validation]),
+    ]
     if problems:
         raise InputError(listed("bad training settings", problems), "Change them with --set.")
     return layout
 
 
-def _data_problems(paths: Sequence[Path]) -> list[str]:
-    return [f"data.path: {path} is no text file" for path in paths if not path.is_file()]
+def _against_engine(model: Architecture, profile: Profile) -> Iterator[str]:
+    if not find_spec("transformer_engine"):
+        yield "it is not installed (the extra `te` installs it)"
+    if not gpus_per_node(profile):
+        yield "there is no GPU"
+    if profile.train.adapts:
+        yield "its fused layers hide the inputs that adapters need"
+    if model.latent_norm_epsilon:
+        yield "it cannot give this model's latent norms their own epsilon"
+
+
+def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
+    train, data = profile.train, profile.data
+    if uses_engine(model, profile) and (reasons := " and ".join(_against_engine(model, profile))):
+        asked = "train.precision=fp8" if train.precision == "fp8" else "train.layers=te"
+        yield f"{asked} needs Transformer Engine, but {reasons}"
+    if train.precision == "fp8" and train.layers == "local":
+        yield "train.precision=fp8 needs Transformer Engine, which train.layers=local rules out"
+    if train.seq_len > model.max_sequence_length:
+        yield f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"
+    if train.min_lr > train.lr:
+        yield f"train.min_lr={train.min_lr} exceeds train.lr={train.lr}"
+    if train.adapts and (train.add_tokens or train.init == "random"):
+        yield f"train.recipe={train.recipe} would freeze new embeddings or random weights"
+    if train.adapts and profile.parallel.overlap:
+        yield "parallel.overlap has no effect on adapters, whose gradients are small"
+    if train.recipe == "dora" and profile.lora.dropout:
+        yield "lora.dropout is supported for train.recipe=lora alone"
+    if data.weights and len(data.weights) != len(data.path):
+        yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
+    if data.chat_template and not data.chat_template.expanduser().is_file():
+        yield f"data.chat_template: {data.chat_template} is no file"
+    if profile.machine.nodes > 1 and not gpus_per_node(profile):
+        yield "machine.nodes above 1 needs machine.gpus"
+    looking = profile.stragglers
+    if looking.enabled and not (looking.calc_relative_gpu_perf or looking.calc_individual_gpu_perf):
+        yield "stragglers.enabled needs relative or individual scores"
+
+
+def _idle_settings(model: Architecture, profile: Profile) -> Iterator[str]:
+    """Name the settings that were changed, though they could have no effect."""
+    train, data = profile.train, profile.data
+    validates = data.validation or data.validation_fraction
+    needs = {
+        "lora.": (train.adapts, "train.recipe=lora or dora"),
+        "train.min_lr": (train.schedule != "constant", "a train.schedule that decays"),
+        "train.fp8_recipe": (train.precision == "fp8", "train.precision=fp8"),
+        "train.balancing_loss": (model.num_moe_experts, "a mixture of experts"),
+        "train.validat": (validates, "data.validation or data.validation_fraction"),
+        "data.text_field": (data.path or data.validation, "data.path"),
+        "stragglers.stop_if_detected": (profile.stragglers.enabled, "stragglers.enabled"),
+    }
+    defaults = Profile().flat()
+    for key, value in profile.flat().items():
+        for prefix, (met, needed) in needs.items():
+            if key.startswith(prefix) and not met and value != defaults[key]:
+                yield f"{key} has no effect without {needed}"

@@ -1,48 +1,87 @@
 """The life of a process that the launcher starts."""
 
 import ctypes
+import errno
 import os
+import re
 import signal
+import traceback
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ..profiles.errors import EnvironmentFailure, MegaferryError
-from .events import Failed, Finished, emit
+from .events import Failed, Finished, Joined, emit
 
 #: The file through which the ranks of one machine find each other. Without it, torchrun's store.
 RENDEZVOUS_VARIABLE = "MEGAFERRY_RENDEZVOUS"
+#: The process that started this one, where that is ours.
+PARENT_VARIABLE = "MEGAFERRY_PARENT"
 _PR_SET_PDEATHSIG = 1
+_SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "SLURM_NTASKS"}
+# torch raises a plain `RuntimeError` when a peer, a link or a device is lost.
+_LOST_PEER = re.compile(r"gloo/|NCCL|Connection (closed|reset)|Timed out")
+_LOST_DEVICE = re.compile(r"ECC error|launch failure")
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
+_LASTING += (errno.ENOENT, errno.EEXIST, errno.ENOTDIR)
 
 
-def die_with_parent(sent: signal.Signals) -> None:
-    """Ask Linux for a signal when the parent ends, even by SIGKILL."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, sent)
+def die_with_parent() -> None:
+    """Ask Linux to kill this process when its parent ends, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.environ.get(PARENT_VARIABLE, str(os.getppid())) != str(os.getppid()):
+        signal.raise_signal(signal.SIGKILL)
 
 
 @contextmanager
 def as_rank(workspace: Path) -> Generator[int]:
-    """Join the other ranks, and report how this one ends."""
-    die_with_parent(signal.SIGKILL)
-    import torch
-    import torch.distributed as dist
-
+    """Join the other ranks, under torchrun, ft_launcher or srun, and report how this one ends."""
+    die_with_parent()
+    for ours, slurms in _SLURM.items():
+        os.environ.setdefault(ours, os.environ.get(slurms, "1" if ours == "WORLD_SIZE" else "0"))
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    emit(workspace, Joined(rank=rank, pid=os.getpid(), attempt=attempt))
     try:
+        import torch
+        import torch.distributed as dist
+
         if on_gpu := torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         file = os.environ.get(RENDEZVOUS_VARIABLE)
-        store = dist.FileStore(file, world) if file else None  # pyright: ignore[reportPrivateImportUsage]
+        # A store still holds the addresses of the ranks that died, so each attempt has its own.
+        store = dist.FileStore(f"{file}{attempt}", world) if file else None  # pyright: ignore[reportPrivateImportUsage]
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world)
         yield rank
         dist.barrier()
         dist.destroy_process_group()
     except BaseException as error:  # torch's CheckpointException is no Exception.
-        known = error if isinstance(error, MegaferryError) else EnvironmentFailure(repr(error))
-        status = known.exit_status
-        emit(
-            workspace, Failed(rank=rank, cause=known.cause, remedy=known.remedy, exit_status=status)
-        )
-        raise
+        # First, because the launcher ends all ranks as soon as it reads of a lasting failure.
+        traceback.print_exc()
+        emit(workspace, _failure(rank, error))
+        raise SystemExit(1) from error
     emit(workspace, Finished(rank=rank))
+
+
+def _failure(rank: int, error: BaseException) -> Failed:
+    known = error if isinstance(error, MegaferryError) else EnvironmentFailure(repr(error))
+    return Failed(
+        rank=rank,
+        cause=known.cause,
+        remedy=known.remedy,
+        exit_status=known.exit_status,
+        would_repeat=not _is_passing(error),
+        lost_peer=bool(_LOST_PEER.search(str(error))),
+    )
+
+
+def _is_passing(error: BaseException) -> bool:
+    """Tell whether an error comes from outside this rank, and may be gone after a restart."""
+    if isinstance(error, EnvironmentFailure) and error.__cause__:
+        return _is_passing(error.__cause__)
+    if isinstance(error, OSError):
+        return error.errno not in _LASTING
+    distributed = type(error).__module__.startswith("torch.distributed")
+    lost = _LOST_PEER.search(str(error)) or _LOST_DEVICE.search(str(error))
+    return not isinstance(error, MegaferryError) and bool(distributed or lost)

@@ -1,28 +1,115 @@
-"""Train a checkpoint on this machine's ranks."""
+"""Train a checkpoint on this machine's ranks, or prepare the job for ranks started by others."""
 
-from collections.abc import Callable
+import math
+import shutil
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..bridge import record
 from ..bridge.checkpoint import open_checkpoint
 from ..bridge.exporting import find_target
 from ..bridge.layouts import Layout
-from ..bridge.staging import write_file
+from ..bridge.staging import check_apart, exclusively, write_file, writing
+from ..profiles.errors import EnvironmentFailure, InputError
 from ..profiles.settings import Profile
-from .corpus import write_tokens
-from .events import Event, Step
-from .job import Job, check_training
+from . import checkpoints, events
+from . import job as jobs
+from .adapters import adapted_modules
+from .checkpoints import Progress
+from .data.sources import prepare_data
+from .events import Event, Follower, Joined, Note, Started, Step, Stopped, StragglerReport
+from .job import Job, check_training, with_defaults
 from .launcher import Launch, launch
+from .layout import count_gpus, gpus_per_node
+from .start import RANDOM, Vocabulary, weights_digest
+
+RANK_MODULE = "megaferry.training.rank"
+#: Settings that may change when a run resumes, because they do not change its losses so far.
+_FREE = {
+    *("train.steps", "train.micro_batch", "train.layers", "train.save_every", "train.keep_last"),
+    *("train.background_save", "train.validate_every", "train.validation_batches"),
+}
 
 
 @dataclass(frozen=True)
 class Trained:
-    """How a training job went."""
+    """How a training job went.
 
-    layout: Layout
-    steps: list[Step]
-    launch: Launch
+    Attributes:
+        job: What was asked for.
+        saved: How far its latest checkpoint has come.
+        history: The events of this launch and of the earlier ones that it resumed.
+        launch: This launch, unless there was nothing left to do.
+    """
+
+    job: Job
+    saved: Progress
+    history: Sequence[Event]
+    launch: Launch | None
+
+    @property
+    def layout(self) -> Layout:
+        """The layout of this launch."""
+        return self.job.layout
+
+    @property
+    def steps(self) -> list[Step]:
+        """Every step from the first. Of one that was done twice, the second time."""
+        steps = {n: Step(step=n, loss=loss, metrics={}) for n, loss in enumerate(self.saved.losses, 1)}
+        for event in self.history:
+            if isinstance(event, Started):
+                steps = {n: step for n, step in steps.items() if n <= max(event.step, self.saved.step)}
+            elif isinstance(event, Step):
+                steps[event.step] = event
+        return [steps[number] for number in sorted(steps)]
+
+    @property
+    def diverged(self) -> Step | None:
+        """The step whose loss or gradient was not finite, and which ended training."""
+        for step in self.steps[self.saved.step :]:
+            if not math.isfinite(step.loss + step.metrics.get("grad_norm", 0)):
+                return step
+        return None
+
+    @property
+    def stopped(self) -> Stopped | None:
+        """Why this launch left off early, if it did."""
+        seen = self.launch.events if self.launch else ()
+        return next((event for event in seen if isinstance(event, Stopped)), None)
+
+    @property
+    def restarts(self) -> int:
+        """How often a launcher started the ranks again."""
+        joined = (event for event in self.history if isinstance(event, Joined))
+        return sum(event.rank == 0 and event.attempt > 0 for event in joined)
+
+    @property
+    def lost_steps(self) -> int:
+        """How many steps were done again, because no checkpoint held them."""
+        lost = reached = 0
+        for event in self.history:
+            if isinstance(event, Started | Step):
+                lost += max(0, reached - event.step) if isinstance(event, Started) else 0
+                reached = event.step
+        return lost
+
+    @property
+    def reports(self) -> list[StragglerReport]:
+        """The straggler reports."""
+        return [event for event in self.history if isinstance(event, StragglerReport)]
+
+
+def prepare(checkpoint: Path, profile: Profile, *, output: Path, workspace: Path) -> Job:
+    """Check the settings, tokenize the data, and write the job that each rank reads.
+
+    Raises:
+        InputError: The settings or the data do not fit the model, or `output` holds another run.
+    """
+    job, assets = _plan(checkpoint, profile, output, workspace)
+    with _written(job, assets):
+        return job
 
 
 def train(
@@ -33,19 +120,109 @@ def train(
     workspace: Path,
     on_event: Callable[[Event], None] | None = None,
 ) -> Trained:
-    """Tokenize the data, run the ranks and save their checkpoints under `output`.
+    """Run the ranks, from the latest checkpoint under `output` if there is one.
 
     Raises:
-        InputError: The settings or the data do not fit the model.
-        EnvironmentFailure: A rank died.
+        InputError: As for `prepare`.
+        EnvironmentFailure: The ranks failed for good, or were told to stop by SIGTERM.
     """
-    start = open_checkpoint(checkpoint)
-    model = find_target(start, None, profile.convert).config.architecture
-    layout = check_training(model, profile)
+    job, assets = _plan(checkpoint, profile, output, workspace)
+    with _written(job, assets) as progress:
+        ended = None
+        if progress.step < profile.train.steps:
+            _check_machine(job)
+            for text in (f"layout: {job.layout}", *map(str, job.data.counts)) if on_event else ():
+                on_event(Note(text=text))  # pyright: ignore[reportOptionalCall]
+            ended = launch(
+                RANK_MODULE,
+                job.workspace,
+                job.layout.ranks,
+                on_event,
+                restarts=profile.restarts,
+                environment=_environment(job),
+            ).check()
+        trained = Trained(job, checkpoints.progress_of(job), [*Follower(job.workspace).new()], ended)
+    explained = trained.diverged or (trained.stopped and trained.stopped.reason == "straggler")
+    if trained.saved.step < profile.train.steps and not explained:
+        raise EnvironmentFailure(
+            f"training was told to stop, with {trained.saved.step} of {profile.train.steps} "
+            "steps saved",
+            "Run the command again; it continues from there.",
+        )
+    return trained
+
+
+def _plan(
+    checkpoint: Path, profile: Profile, output: Path, workspace: Path
+) -> tuple[Job, dict[str, bytes]]:
+    start, output = open_checkpoint(checkpoint), output.expanduser().resolve()
+    check_apart(output, [start.folder])
+    target = find_target(start, None, profile.convert)
+    profile = with_defaults(target.config.architecture, profile)
+    layout, plan = check_training(target.config.architecture, profile), target.config.plan()
+    if profile.train.adapts:
+        adapted_modules(plan, profile.lora.targets)
+    if profile.train.init == "random" and RANDOM not in str(start.record):
+        raise InputError(
+            f"train.init=random would discard the weights of {start.folder}",
+            "Give `megaferry train` the model's folder or Hub id; its config is enough.",
+        )
+    vocabulary = Vocabulary(target, profile)
+    data = prepare_data(profile, vocabulary.assets, lambda: vocabulary.tokenizer, vocabulary.size)
     job = Job(
-        checkpoint=checkpoint, output=output, workspace=workspace, profile=profile, layout=layout
+        checkpoint=start.folder,
+        output=output,
+        workspace=workspace.expanduser().resolve(),
+        profile=profile,
+        layout=layout,
+        data=data,
+        vocabulary=vocabulary.size,
+        added_tokens=vocabulary.added,
+        identity=_defining(profile)
+        | {"the data's digest": data.digest(), "the model's digest": weights_digest(start, plan)},
     )
-    write_file(workspace / "job.json", job.model_dump_json().encode())
-    write_tokens(profile.data.path, start.folder / record.ASSETS, model.vocab_size, job.tokens)
-    ended = launch("megaferry.training.rank", workspace, layout.ranks, on_event).check()
-    return Trained(layout, [event for event in ended.events if isinstance(event, Step)], ended)
+    return job, dict(vocabulary.assets)
+
+
+def _defining(profile: Profile) -> dict[str, Any]:
+    sections = ("train.", "lora.", "megatron.", "data.weights", "data.packing")
+    return {k: v for k, v in profile.flat().items() if k.startswith(sections) and k not in _FREE}
+
+
+@contextmanager
+def _written(job: Job, assets: dict[str, bytes]) -> Generator[Progress]:
+    """Hold the workspace for this job, write it there, and say how far it has come."""
+    checkpoints.progress_of(job)  # Refuses another run before anything is written.
+    with exclusively(job.workspace / "lock", job.output):
+        progress = checkpoints.progress_of(job)
+        with writing(job.workspace):
+            if not progress.step:
+                (job.workspace / events.FILE).unlink(missing_ok=True)
+            shutil.rmtree(job.assets, ignore_errors=True)
+            for name, content in assets.items():
+                write_file(job.assets / name, content)
+            write_file(job.workspace / jobs.FILE, job.model_dump_json().encode())
+            checkpoints.settle(job)
+        yield progress
+
+
+def _check_machine(job: Job) -> None:
+    machine = job.profile.machine
+    if machine.nodes > 1:
+        raise InputError(
+            f"this command starts ranks on one node, and machine.nodes is {machine.nodes}",
+            f"The job is prepared. Start its {job.layout.ranks} ranks with "
+            f"`srun python -m {RANK_MODULE} {job.workspace}`, then run this command again.",
+        )
+    if (machine.gpus or 0) > count_gpus():
+        raise InputError(
+            f"machine.gpus is {machine.gpus}, and this machine has {count_gpus()}",
+            "Leave it out, or add --prepare and start the ranks on another machine.",
+        )
+
+
+def _environment(job: Job) -> dict[str, str]:
+    if not gpus_per_node(job.profile):
+        return {"CUDA_VISIBLE_DEVICES": ""}
+    # Megatron overlaps these collectives with matrix products by the order of their launch.
+    return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if job.layout.tp * job.layout.cp > 1 else {}

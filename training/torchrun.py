@@ -1,11 +1,17 @@
-"""torchrun, made to end its ranks when the process that started it dies."""
+"""torchrun, or NVRx's ft_launcher if it is given heartbeat options, tied to its parent's life."""
 
-import signal
+import os
+import sys
+from importlib import import_module
 
-from .process import die_with_parent
+from .process import PARENT_VARIABLE, die_with_parent
+
+FT_LAUNCHER = "nvidia_resiliency_ext.fault_tolerance.launcher"
 
 if __name__ == "__main__":
-    die_with_parent(signal.SIGTERM)
-    from torch.distributed.run import main  # pyright: ignore[reportUnknownVariableType]
-
-    main()
+    die_with_parent()
+    os.environ[PARENT_VARIABLE] = str(os.getpid())
+    # ft_launcher forks a monitor for each rank, which would outlive it.
+    os.register_at_fork(after_in_child=die_with_parent)
+    monitored = any(argument.startswith("--ft-") for argument in sys.argv)
+    import_module(FT_LAUNCHER if monitored else "torch.distributed.run").main()

@@ -1,0 +1,5 @@
+# One GPU.
+machine:
+  gpus: 1
+train:
+  precision: bf16

@@ -1,0 +1,77 @@
+"""A rank that runs many prepared jobs in turn, because importing Megatron takes longer than one."""
+
+import json
+import shutil
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+from pytest import MonkeyPatch
+
+from megaferry.training.job import Job
+from megaferry.training.mcore import backend, feeding, lora, state
+from megaferry.training.process import as_rank
+from megaferry.training.rank import Trainer
+from megaferry.training.vitals import Vitals
+
+
+def _attend_across_samples(patch):
+    sound = feeding._on_device
+    patch.setattr(feeding, "_on_device", lambda i, t, p, _, packed: sound(i, t, p, None, packed))
+
+
+def _mean_of_means(patch):
+    sound = backend._forward
+
+    def forward(_weight, parts, model):
+        part = next(parts)
+        return sound(1 / part.counted.sum().clamp(min=1), iter([part]), model)
+
+    patch.setattr(backend, "_forward", forward)
+
+
+#: Planted faults, for the negative controls.
+FAULTS = {
+    "attend_across_samples": _attend_across_samples,
+    "mean_of_means": _mean_of_means,
+    "forget_optimizer": lambda patch: patch.setattr(state.OptimizerState, "load", lambda *_: None),
+    "keep_partial_gradients": lambda patch: patch.setattr(lora, "_sum_gradients", lambda *_: None),
+}
+
+
+def _record(trainer, workspace):
+    """Keep the first logits of the last stage, and each stage's copy of a tied embedding."""
+    seen = {}
+    chunks = trainer._backend.chunks
+    if chunks[-1].post_process:
+
+        def keep(_module, _inputs, output):
+            seen.setdefault("logits", output[0].detach().clone())
+
+        chunks[-1].output_layer.register_forward_hook(keep)
+    trainer.run()
+    for chunk in chunks:
+        if chunk.share_embeddings_and_output_weights and (chunk.pre_process or chunk.post_process):
+            seen["tied"] = chunk.shared_embedding_or_output_weight().detach().clone()
+    torch.save(seen, workspace / f"seen{dist.get_rank()}.pt")
+
+
+if __name__ == "__main__":
+    with as_rank(Path(sys.argv[1])) as rank, Vitals() as vitals:
+        for case in json.loads(Path(sys.argv[1], "cases.json").read_text()):
+            job = Job.read(Path(case["workspace"]))
+            print("case", job.workspace, flush=True)  # noqa: T201
+            if case["resume"] and rank == 0:
+                shutil.copytree(case["resume"], job.output / Path(case["resume"]).name)
+            dist.barrier()
+            with MonkeyPatch.context() if case["fault"] else nullcontext() as patch:
+                if case["fault"]:
+                    FAULTS[case["fault"]](patch)
+                _record(Trainer(job, rank, vitals), job.workspace)
+            dist.barrier()
+            destroy_moe_metrics_tracker()
+            parallel_state.destroy_model_parallel()

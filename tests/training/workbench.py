@@ -1,0 +1,214 @@
+"""Tiny models with a tokenizer, chats of uneven length, and ways to train them."""
+
+import json
+import random
+import string
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from tiny import save_tiny
+from tokenizers import Tokenizer, decoders, models
+
+from megaferry.bridge import AutoBridge
+from megaferry.bridge.checkpoint import open_checkpoint
+from megaferry.profiles import load_profile
+from megaferry.training import checkpoints
+from megaferry.training.adapters import plan_adapter_export
+from megaferry.training.data.batches import IGNORED, Batches
+from megaferry.training.events import Follower, Step
+from megaferry.training.launcher import launch
+from megaferry.training.run import prepare
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{{ '<|assistant|>' if m.role == 'assistant' else '<|user|>' }}\n{{ m.content | trim }}</s>\n"
+    "{% endfor %}"
+)
+#: Every part of the optimizer is at work: warm-up, decay, weight decay and clipping.
+RECIPE = {
+    "train.recipe": "sft",
+    "train.steps": 4,
+    "train.seq_len": 48,
+    "train.global_batch": 8,
+    "train.lr": 1e-3,
+    "train.schedule": "cosine",
+    "train.warmup_steps": 2,
+    "train.weight_decay": 0.1,
+    "train.clip_grad": 0.5,
+    "machine.gpus": 0,
+}
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    """One token for each character, 101 in all."""
+    tokens = [*SPECIAL, *string.printable[:95], "\n"]
+    core = Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, [], unk_token="<unk>"))
+    core.add_special_tokens(SPECIAL)
+    core.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def chat(*turns):
+    roles = ("user", "assistant") * len(turns)
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, turns, strict=False)]}
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def profile_of(settings):
+    return load_profile([], [f"{k}={json.dumps(v, default=str)}" for k, v in settings.items()])
+
+
+@dataclass
+class Case:
+    """A job: its settings beside `RECIPE`, and a case whose second step it resumes from."""
+
+    settings: dict = field(default_factory=dict)
+    model: str = "llama"
+    resumes: str | None = None
+    fault: str | None = None
+
+
+MODELS = {
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "gpt2": ("gpt2", {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0}),
+    "dropout": ("gpt2", {}),
+}
+
+
+class Workbench:
+    def __init__(self, folder):
+        self.folder, self.jobs = folder, {}
+        self.source, self.checkpoint = cache(self._source), cache(self._checkpoint)
+        self.exported = cache(self._exported)
+        generator = random.Random(0)
+
+        def words(most):
+            return "".join(generator.choices("abcdefgh", k=generator.randint(1, most)))
+
+        rows = [chat(*(words(14) for _ in range(generator.choice((2, 2, 4))))) for _ in range(120)]
+        self.chats = write_lines(folder / "chats.jsonl", rows)
+
+    def _source(self, model):
+        family, changes = MODELS.get(model, (model, {}))
+        folder = save_tiny(self.folder / "models" / model, family, **changes)
+        tiny_tokenizer().save_pretrained(folder)
+        return folder
+
+    def _checkpoint(self, model):
+        return AutoBridge.import_ckpt(self.source(model), self.folder / "checkpoints" / model)
+
+    def profile(self, settings):
+        return profile_of(RECIPE | {"data.path": self.chats} | settings)
+
+    def run(self, ranks, cases):
+        """Train these cases, in one launch."""
+        listing = []
+        for name, case in cases.items():
+            folder = self.folder / "runs" / name
+            split = [case.settings.get(f"parallel.{kind}", 1) for kind in ("tp", "pp", "cp")]
+            replicas = {"parallel.dp": ranks // (split[0] * split[1] * split[2])}
+            self.jobs[name] = prepare(
+                self.checkpoint(case.model),
+                self.profile(replicas | case.settings),
+                output=folder / "trained",
+                workspace=folder / "work",
+            )
+            resume = case.resumes and str(checkpoints.iteration(self.jobs[case.resumes].output, 2))
+            listing.append({"workspace": str(folder / "work"), "resume": resume, "fault": case.fault})
+        (workspace := self.folder / f"launch-{len(self.jobs)}").mkdir()
+        (workspace / "cases.json").write_text(json.dumps(listing))
+        ended = launch("many_jobs", workspace, ranks, environment=importing_tests())
+        assert ended.exit_code == 0, ended.log.read_text()[-6000:]
+
+    def losses(self, name):
+        return checkpoints.progress_of(self.jobs[name]).losses
+
+    def steps(self, name):
+        return [e for e in Follower(self.jobs[name].workspace).new() if isinstance(e, Step)]
+
+    def metric(self, name, metric):
+        return [step.metrics[metric] for step in self.steps(name) if metric in step.metrics]
+
+    def seen(self, name, rank):
+        return torch.load(self.jobs[name].workspace / f"seen{rank}.pt")
+
+    def _exported(self, name):
+        output = self.jobs[name].output
+        return AutoBridge.from_megatron(output).save_hf_pretrained(output.with_name("hf"))
+
+    def adapter(self, name):
+        output = self.jobs[name].output
+        if not (folder := output.with_name("adapter")).exists():
+            plan_adapter_export(open_checkpoint(output), folder).run()
+        return folder
+
+    def transformers_model(self, model):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            self.source(model), dtype=torch.float32, attn_implementation="eager"
+        )
+
+
+def importing_tests():
+    return {"PYTHONPATH": str(Path(__file__).parent)}
+
+
+def batches_of(job, pools=None):
+    train = job.profile.train
+    pools = pools or job.data.training
+    return Batches(pools, size=train.global_batch, length=train.seq_len, seed=train.seed)
+
+
+def summed_loss(model, batch):
+    """Run each sample of each pack on its own, so that none can attend to another."""
+    inputs, labels = [], []
+    for tokens, targets, positions in zip(*map(torch.from_numpy, batch), strict=True):
+        starts = (positions == 0).nonzero().flatten()[1:].tolist()
+        inputs += tokens.tensor_split(starts)
+        labels += targets.tensor_split(starts)
+    pad = torch.nn.utils.rnn.pad_sequence
+    logits = model(pad(inputs, batch_first=True), use_cache=False).logits
+    targets = pad(labels, batch_first=True, padding_value=IGNORED)
+    return torch.nn.functional.cross_entropy(logits.mT, targets, reduction="sum")
+
+
+def plain_loop(model, job):
+    """Train with transformers and AdamW alone, on a job's batches. Return the losses."""
+    train, batches = job.profile.train, batches_of(job)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    decayed = {name for name, p in trained.items() if p.dim() > 1 and not name.endswith("bias")}
+    groups = [
+        {"params": [p for n, p in trained.items() if (n in decayed) == decays], "weight_decay": rate}
+        for decays, rate in ((True, train.weight_decay), (False, 0.0))
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=train.lr)
+    schedule = transformers.get_cosine_schedule_with_warmup(
+        optimizer, train.warmup_steps, train.steps + 1
+    )
+    # transformers spends a step at a rate of zero, in which nothing is learned.
+    optimizer.step()
+    losses = []
+    for step in range(1, train.steps + 1):
+        schedule.step()
+        batch = batches.at(step)
+        loss = summed_loss(model.train(), batch) / batch.learned
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained.values(), train.clip_grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def apart(ours, theirs):
+    """The largest difference between two lists of losses."""
+    return max(abs(a - b) for a, b in zip(ours, theirs, strict=True))

@@ -1,0 +1,139 @@
+"""Global batches. Each follows from the seed and its step, so every layout sees the same."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from ...bridge.tensors import Array
+from .packing import Sequences
+
+#: The label of a place that does not count in the loss, as in transformers.
+IGNORED = -100
+# Blending repeats after this many sequences.
+_PERIOD = 10_000
+
+
+class Part(BaseModel):
+    """A run of a source's sequences."""
+
+    model_config = ConfigDict(frozen=True)
+
+    sequences: Sequences
+    first: int
+    count: int
+
+
+class Pool(BaseModel):
+    """Sequences that are shuffled together, and their share of the blend."""
+
+    model_config = ConfigDict(frozen=True)
+
+    parts: list[Part]
+    weight: float = 1.0
+
+    @property
+    def count(self) -> int:
+        """How many sequences make an epoch."""
+        return sum(part.count for part in self.parts)
+
+
+class Batch(NamedTuple):
+    """Sequences, as arrays of `[sequences, length]`.
+
+    Attributes:
+        inputs: The tokens.
+        labels: The token that follows each, or `IGNORED`.
+        positions: Each token's place in its sample. Padding counts on from the last sample.
+    """
+
+    inputs: Array
+    labels: Array
+    positions: Array
+
+    @property
+    def learned(self) -> int:
+        """How many tokens count in the loss."""
+        return int((self.labels != IGNORED).sum())
+
+
+class Batches:
+    """Reads batches from the files that the pools map."""
+
+    def __init__(self, pools: Sequence[Pool], *, size: int, length: int, seed: int) -> None:
+        self._pools, self._size, self._length, self._seed = pools, size, length, seed
+        self._readers = [[_Reader(part) for part in pool.parts] for pool in pools]
+        self._turns, self._places, self._shares = _blend([pool.weight for pool in pools])
+        self._order = lru_cache(len(pools))(self._shuffle)
+
+    def at(self, step: int) -> Batch:
+        """Return the batch of a step, counted from 1."""
+        chosen: list[tuple[int, int]] = []
+        for position in range((step - 1) * self._size, step * self._size):
+            period, turn = divmod(position, len(self._turns))
+            pool = self._turns[turn]
+            drawn = period * self._shares[pool] + self._places[turn]
+            epoch, place = divmod(drawn, self._pools[pool].count)
+            chosen.append((pool, int(self._order(pool, epoch)[place])))
+        return self._assemble(chosen)
+
+    def once(self) -> Iterator[Batch]:
+        """Yield every sequence once. The last batch is filled up with padding."""
+        for pool, held in enumerate(self._pools):
+            for first in range(0, held.count, self._size):
+                indexes = self._order(pool, 0)[first : first + self._size]
+                yield self._assemble([(pool, int(index)) for index in indexes])
+
+    def _shuffle(self, pool: int, epoch: int) -> Array:
+        generator = np.random.default_rng([self._seed, pool, epoch])
+        return generator.permutation(self._pools[pool].count)
+
+    def _assemble(self, chosen: Sequence[tuple[int, int]]) -> Batch:
+        shape = (self._size, self._length)
+        positions = np.tile(np.arange(self._length), (self._size, 1))
+        batch = Batch(np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), positions)
+        for row, (pool, index) in enumerate(chosen):
+            for reader in self._readers[pool]:
+                if 0 <= index < reader.part.count:
+                    reader.read(index, Batch(*(array[row] for array in batch)))
+                index -= reader.part.count
+        return batch
+
+
+class _Reader:
+    def __init__(self, part: Part) -> None:
+        self.part, folder, documents = part, part.sequences.folder, part.sequences.documents
+        self._tokens, self._learned = documents.tokens(), documents.learned()
+        self._spans: Array = np.load(folder / "spans.npy", mmap_mode="r")
+        self._bounds: Array = np.load(folder / "bounds.npy", mmap_mode="r")
+
+    def read(self, index: int, out: Batch) -> None:
+        index, place = index + self.part.first, 0
+        for start, size in self._spans[self._bounds[index] : self._bounds[index + 1]].tolist():
+            filled, following = slice(place, place + size), slice(start + 1, start + size + 1)
+            out.inputs[filled] = self._tokens[start : start + size]
+            out.labels[filled] = self._tokens[following]
+            if self._learned is not None:
+                out.labels[filled][~self._learned[following]] = IGNORED
+            out.positions[place:] = np.arange(len(out.positions) - place)
+            place += size
+
+
+def _blend(weights: Sequence[float]) -> tuple[list[int], list[int], list[int]]:
+    """Give each turn of a period to the pool that lags most behind its share.
+
+    Returns:
+        Each turn's pool, how often that pool has been drawn before, and each pool's turns in all.
+    """
+    shares, drawn = np.array(weights) / sum(weights), np.zeros(len(weights), np.int64)
+    turns: list[int] = []
+    places: list[int] = []
+    # Long enough for the rarest pool to have a turn.
+    period = max(_PERIOD, int(2 / shares.min())) if len(weights) > 1 else 1
+    for turn in range(1, period + 1):
+        turns.append(pool := int(np.argmax(shares * turn - drawn)))
+        places.append(int(drawn[pool]))
+        drawn[pool] += 1
+    return turns, places, drawn.tolist()
