@@ -57,6 +57,11 @@ def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> lis
     return problems
 
 
+def expert_tp(model: Architecture, layout: Layout) -> int:
+    """Return over how many ranks one expert is cut. Megatron cannot cut one that has biases."""
+    return 1 if model.num_moe_experts and model.add_bias_linear else layout.tp
+
+
 def end_stages(layers: int, stages: int) -> tuple[int, int] | None:
     """Return how many layers the first and the last stage get, if those between get equally many.
 

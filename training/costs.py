@@ -4,7 +4,7 @@ from functools import cache
 from math import prod
 
 from ..bridge.architecture import Architecture
-from ..bridge.layouts import Layout
+from ..bridge.layouts import Layout, expert_tp
 from ..bridge.weights import weights_of
 from ..profiles.settings import Profile
 
@@ -38,13 +38,14 @@ def memory_per_rank(model: Architecture, profile: Profile, layout: Layout, micro
     tables = 1 if layout.pp > 1 or model.share_embeddings_and_output_weights else 2
     dense, routed = (count * layers / model.num_layers for count in _parameters(model))
     dense = (dense + tables * model.vocab_size * model.hidden_size) / layout.tp
-    routed /= layout.tp * layout.ep
+    routed /= expert_tp(model, layout) * layout.ep
 
     held = (dense + routed) * size
     if not train.adapts:
         # fp32 gradients, then Adam's two moments and the master weights of bf16.
         shared = profile.parallel.distributed_optimizer is not False
-        states = (dense + routed * layout.ep) / replicas if shared else dense + routed
+        own = (dense + routed * layout.ep * expert_tp(model, layout) / layout.tp) / replicas
+        states = own if shared else dense + routed
         held += 4 * (dense + routed) + (8 if size == 4 else 12) * states
 
     tokens = micro * train.seq_len / (layout.cp * layout.tp)

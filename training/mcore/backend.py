@@ -24,6 +24,7 @@ from torch import Tensor
 from ...bridge import run_config
 from ...bridge.checkpoint import open_checkpoint
 from ...bridge.exporting import find_target
+from ...bridge.layouts import expert_tp
 from ...bridge.model.build import build_chunks, device, start_parallel_state, transformer_config
 from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.staging import writing
@@ -45,15 +46,16 @@ class MegatronBackend:
 
     def __init__(self, job: Job, steps_done: int) -> None:
         self._job, layout, profile = job, job.layout, job.profile
+        self._start = open_checkpoint(job.checkpoint)
+        hf_config = find_target(self._start, None, profile.convert).config
         start_parallel_state(
             tensor_model_parallel_size=layout.tp,
             pipeline_model_parallel_size=layout.pp,
             virtual_pipeline_model_parallel_size=profile.parallel.vp if profile.parallel.vp > 1 else None,
             context_parallel_size=layout.cp,
             expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=expert_tp(hf_config.architecture, layout),
         )
-        self._start = open_checkpoint(job.checkpoint)
-        hf_config = find_target(self._start, None, profile.convert).config
         self._plan = hf_config.plan()
         self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
         self.flops_per_token = flops_per_token(self._model, profile)
