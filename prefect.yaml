@@ -11,3 +11,10 @@ deployments:
       model: HuggingFaceTB/SmolLM2-135M
     work_pool:
       name: megaferry
+  - name: default
+    entrypoint: megaferry.flows.training:train
+    description: Train a model or a checkpoint by a recipe, and export it. Run again, it resumes.
+    parameters:
+      model: HuggingFaceTB/SmolLM2-135M
+    work_pool:
+      name: megaferry

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import convert, inspect, migrate, verify
+from . import convert, inspect, migrate, train, verify
 from .output import quieten_dependencies
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command("inspect")(inspect.inspect)
 app.command("import")(convert.import_model)
 app.command("export")(convert.export_checkpoint)
 app.command("verify")(verify.verify)
+app.command("train")(train.train)
 
 
 def main() -> None:

@@ -62,5 +62,7 @@ def _result(gate: Gate) -> str:
     if gate.status == "passed" and {"first_loss", "last_loss"} <= gate.metrics.keys():
         values = {figure.metric: figure.value for figure in figures}
         return f"loss from {values['first_loss']} to {values['last_loss']}"
+    if not gate.limits:
+        return f"{figures[0].metric} {figures[0].value}"
     shown = next((figure for figure in figures if figure.exceeded), figures[0])
     return f"{shown.metric} {shown.value} (limit {shown.limit})"

@@ -6,5 +6,6 @@ from ..tasks.embedded import configure
 configure()
 
 from .migration import migrate  # noqa: E402
+from .training import train  # noqa: E402
 
-__all__ = ["migrate"]
+__all__ = ["migrate", "train"]

@@ -1,20 +1,20 @@
 """The main job: download, config map, import, verify, train, export, report."""
 
-import shlex
 from functools import partial
 
 from prefect import flow
 
 from ..bridge.checkpoint import open_checkpoint
 from ..profiles.errors import GateError
-from ..tasks.conversion import convert, download, map_checkpoint, map_config
+from ..tasks.conversion import convert, download, map_config
 from ..tasks.preflight import Migration, preflight
 from ..tasks.reporting import report
 from ..tasks.run_folder import key
-from ..tasks.tracking import Tracker, tracked
-from ..tasks.training import train
-from ..tasks.verification import verify, verify_export
+from ..tasks.tracking import tracked
+from ..tasks.training_job import job_of
+from ..tasks.verification import verify
 from ..validation.evidence import VERIFICATION, Evidence, Findings, skipped
+from .training import train_and_export
 
 
 @flow(flow_run_name="migrate {model}", persist_result=False)
@@ -44,12 +44,9 @@ def migrate(
             download(job.location)
         findings = _import(job) + _verify(job)
         if findings.holds(VERIFICATION):
-            findings += _train(job, tracker)
+            findings += train_and_export(job_of(job, force=force), tracker, "migrate")
         else:
             findings += skipped("train", "the verification failed")
-        if findings.holds(("train",)):
-            findings += _export(job)
-        else:
             findings += skipped("export", "there is no trained model")
         evidence = report(findings, (*VERIFICATION, "train", "export"), name, folder, tracker)
     if evidence.verdict == "failed":
@@ -73,25 +70,3 @@ def _verify(job: Migration) -> Findings:
     return folder.once(
         "verify", partial(verify, job.location, folder.megatron, profile), inputs=inputs
     )
-
-
-def _train(job: Migration, tracker: Tracker) -> Findings:
-    folder, profile = job.folder, job.profile
-    command = shlex.join(
-        ["megaferry", "migrate", str(job.location), "--out", str(folder.path), *profile.flags()]
-    )
-    work = partial(train, folder.megatron, folder, profile, tracker, command)
-    return folder.once(
-        "train", work, inputs=job.training_inputs, output=folder.trained, survives_upgrades=True
-    )
-
-
-def _export(job: Migration) -> Findings:
-    folder, options = job.folder, job.profile.convert
-
-    def work() -> Findings:
-        written = convert(map_checkpoint(folder.trained, folder.hf, options), options)
-        return written + verify_export(folder.hf, folder.trained, job.profile)
-
-    inputs = key(open_checkpoint(folder.trained).fingerprint(), options.dtype, options.shard_size)
-    return folder.once("export", work, inputs=inputs, output=folder.hf)

@@ -17,7 +17,9 @@ from .section import Section, one_or_many
 
 type Fraction = Annotated[float, Field(ge=0, lt=1)]
 type Paths = Annotated[tuple[Path, ...], BeforeValidator(one_or_many)]
-type Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(one_or_many)]
+type Names = Annotated[
+    tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(one_or_many)
+]
 
 
 class Machine(Section):

@@ -1,18 +1,15 @@
 """All that can be checked of a migration before weights are fetched or Prefect is started."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..bridge import hub
-from ..bridge.source import Source, preview_source, read_config, stamp
+from ..bridge.source import Source, preview_source, read_config
 from ..profiles.errors import InputError
-from ..profiles.home import home
 from ..profiles.loading import load_profile
 from ..profiles.settings import Profile
-from ..training.job import check_training
 from .run_folder import RunFolder, key
+from .training_checks import check_resumable, checked, run_folder, target_of, training_key
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,9 @@ def preflight(
     """
     profile = load_profile(profiles, overrides)
     location = hub.locate(model)
-    check_training(read_config(location, profile.convert).architecture, profile)
+    profile = checked(read_config(location, profile.convert).architecture, profile)
+    if profile.train.init == "random":
+        raise InputError("train.init=random has nothing to migrate", "Use `megaferry train`.")
     source: Source | None = preview_source(location, profile.convert)
     if source:
         source.check()
@@ -59,12 +58,8 @@ def preflight(
     convert = profile.convert
     identity = location.revision or (source and source.fingerprint())
     imported = key(location.name, identity, convert.text_only, convert.ignore_fields)
-    settings = {
-        k: v for k, v in profile.flat().items() if not k.startswith(("convert.", "verify."))
-    }
-    trained = key(imported, settings, stamp(profile.data.path))
-    name = re.sub(r"[^\w.-]+", "-", Path(location.name).name)
-    folder = RunFolder(Path(out) if out else home() / "runs" / f"{name}-{trained[:8]}")
-    kept = {folder.megatron: imported, folder.trained: trained}
-    folder.check(kept, sources=[location.folder], force=force)
+    trained = training_key(imported, target_of(location, profile), profile)
+    folder = run_folder(out, location.name, trained)
+    folder.check({folder.megatron: imported}, sources=[location.folder], force=force)
+    check_resumable(folder, profile, force=force)
     return Migration(location, profile, folder, imported, trained)

@@ -14,6 +14,7 @@ def report(
     from ..validation.reports.pages import REPORT, write_reports
 
     outputs = {"checkpoint": folder.megatron, "trained": folder.trained, "hf": folder.hf}
+    outputs["adapter"] = folder.adapter
     if findings.train is None:  # They would be an earlier run's.
         outputs = {"checkpoint": folder.megatron}
     paths = {name: str(path) for name, path in outputs.items() if path.exists()}

@@ -58,6 +58,7 @@ class RunFolder:
         self.megatron, self.trained, self.hf = (
             self.path / n for n in ("megatron", "trained", "hf")
         )
+        self.adapter = self.path / "adapter"
         self.private = self.path / ".megaferry"
         self.stages: list[Stage] = []
 
@@ -104,6 +105,7 @@ class RunFolder:
         inputs: str,
         output: Path | None = None,
         survives_upgrades: bool = False,
+        resumes: bool = False,
     ) -> Findings:
         """Do a stage, unless an earlier run did it with the same inputs and its files are intact.
 
@@ -113,6 +115,7 @@ class RunFolder:
             inputs: A `key` of what decides its result.
             output: The folder that it writes. What other inputs left there is removed first.
             survives_upgrades: Keep its result even if megaferry has changed since.
+            resumes: Remove nothing, because the work itself decides what it can build on.
         """
         path = self._receipt_path(output.name if output else name)
         old = _read(path)
@@ -124,7 +127,7 @@ class RunFolder:
 
         receipt = _Receipt(inputs=inputs, code=code_version())
         with writing(self.path):
-            if output and output.exists() and not same:
+            if output and output.exists() and not same and not resumes:
                 shutil.rmtree(output)
             write_file(path, receipt.model_dump_json().encode())
         with self.timed(name):

@@ -52,7 +52,7 @@ class Tracker:
         """Log a training step's metrics, once however often the step is repeated."""
         if step not in self._steps:
             self._steps.add(step)
-            self._log_metrics(metrics, step)
+            self.log_metrics(metrics, step)
 
     def log_evidence(self, evidence: Evidence, files: Sequence[Path]) -> None:
         """Log the gates, the losses, the tables, the plots and the reports, and end the run."""
@@ -65,7 +65,7 @@ class Tracker:
         for gate in evidence.gates:
             metrics |= {f"{gate.name}.{name}": value for name, value in gate.metrics.items()}
             metrics |= {f"{gate.name}.{name}.limit": value for name, value in gate.limits.items()}
-        self._log_metrics(metrics, 0)
+        self.log_metrics(metrics, 0)
         if not (run := self._run_id):
             return
         with self._guarded():
@@ -89,7 +89,8 @@ class Tracker:
             with self._guarded():
                 self._client.set_terminated(self._run_id, status)
 
-    def _log_metrics(self, metrics: Mapping[str, Figure], step: int) -> None:
+    def log_metrics(self, metrics: Mapping[str, Figure], step: int) -> None:
+        """Log metrics at a step."""
         if not self._run_id:
             return
         from mlflow.entities import Metric

@@ -1,35 +1,101 @@
-"""Training, as a task that relays the ranks' events."""
+"""Training, as a task that relays the ranks' events, and the tasks around it."""
 
 import logging
-import shutil
+import statistics
 from pathlib import Path
 
-from ..profiles.settings import Profile
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from ..bridge.checkpoint import open_checkpoint
+from ..bridge.conversion import Conversion
 from ..training import run
-from ..training.events import Event, Step
+from ..training.adapters import plan_adapter_export
+from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport
+from ..training.stragglers import describe_straggler
 from ..validation.evidence import Findings
 from ..validation.training import check_training
 from .retrying import retryable
-from .run_folder import RunFolder
 from .tracking import Tracker
+from .training_job import TrainingJob
 
 _log = logging.getLogger(__name__)
 
 
 @retryable
-def train(
-    checkpoint: Path, folder: RunFolder, profile: Profile, tracker: Tracker, command: str
-) -> Findings:
-    """Train a checkpoint on real ranks, and judge the `train` gate."""
+def map_start(job: TrainingJob) -> Conversion:
+    """Lay out the checkpoint to start from."""
+    return job.plan_start()
 
-    def relay(event: Event) -> None:
-        if isinstance(event, Step):
-            tracker.log_step(event.step, {"loss": event.loss, **event.metrics})
-            _log.info("  step %d of %d, loss %.4f", event.step, profile.train.steps, event.loss)
 
-    shutil.rmtree(folder.trained, ignore_errors=True)
-    workspace = folder.private / "training"
+# Not retried: the launcher has restarted the ranks as often as that can help.
+@task(cache_policy=NO_CACHE, persist_result=False)
+def train(job: TrainingJob, tracker: Tracker, command: str) -> Findings:
+    """Train on real ranks, from the last checkpoint if there is one, and judge how it went."""
+    relay = _Relay(tracker, job.profile.train.steps)
     trained = run.train(
-        checkpoint, profile, output=folder.trained, workspace=workspace, on_event=relay
+        job.checkpoint,
+        job.profile,
+        output=job.folder.trained,
+        workspace=job.workspace,
+        on_event=relay.show,
+        replace=job.force,
     )
+    # What earlier launches did belongs to this run's curves too.
+    for event in (*trained.steps, *trained.reports):
+        relay.track(event)
     return check_training(trained, command)
+
+
+@retryable
+def export_adapter(checkpoint: Path, destination: Path) -> Findings:
+    """Write the adapter as peft stores it."""
+    plan_adapter_export(open_checkpoint(checkpoint), destination).run(force=True)
+    return Findings()
+
+
+class _Relay:
+    """Passes the ranks' events on to the terminal and to MLflow."""
+
+    def __init__(self, tracker: Tracker, steps: int) -> None:
+        self._tracker, self._steps = tracker, steps
+        self._reports: list[StragglerReport] = []
+
+    def show(self, event: Event) -> None:
+        self.track(event)
+        match event:
+            case Note():
+                _log.info("  %s", event.text)
+            case Joined(rank=0) if event.attempt:
+                _log.warning("a rank died or hung; this is restart %d", event.attempt)
+            case Started() if event.step:
+                _log.info("  resuming after step %d", event.step)
+            case Step():
+                held_out = event.metrics.get("validation_loss")
+                more = "" if held_out is None else f", validation loss {held_out:.4f}"
+                _log.info("  step %d of %d, loss %.4f%s", event.step, self._steps, event.loss, more)
+            case Saved():
+                _log.info("  saved step %d", event.step)
+            case StragglerReport():
+                for score in event.stragglers:
+                    _log.warning("%s", describe_straggler(score))
+            case _:
+                pass
+
+    def track(self, event: Event) -> None:
+        if isinstance(event, Step):
+            self._tracker.log_step(event.step, {"loss": event.loss, **event.metrics})
+        elif isinstance(event, StragglerReport) and event not in self._reports:
+            self._reports.append(event)
+            self._tracker.log_metrics(_scores(event), event.step)
+
+
+def _scores(report: StragglerReport) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for kind in ("relative", "individual"):
+        scores = ((f"rank_{score.rank}", getattr(score, kind)) for score in report.scores)
+        if known := {name: value for name, value in scores if value is not None}:
+            values = known.values()
+            spread = {"min": min(values), "median": statistics.median(values), "max": max(values)}
+            metrics |= {f"stragglers.{kind}.{name}": v for name, v in (known | spread).items()}
+    return metrics

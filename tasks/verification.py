@@ -27,11 +27,18 @@ def verify(location: hub.Location, checkpoint: Path, profile: Profile) -> Findin
 
 
 @retryable
-def verify_export(exported: Path, checkpoint: Path, profile: Profile) -> Findings:
-    """Prove that an exported model is the checkpoint that was trained."""
+def verify_export(
+    exported: Path, checkpoint: Path, profile: Profile, adapter: tuple[Path, Path] | None = None
+) -> Findings:
+    """Prove that an exported model is the trained checkpoint, and an adapter merged into a base."""
     from ..validation.verification import verify_export
 
-    return verify_export(_subject(hub.locate(exported), checkpoint, profile))
+    subject = _subject(hub.locate(exported), checkpoint, profile)
+    if not adapter:
+        return verify_export(subject)
+    from ..validation.adapters import with_adapter
+
+    return with_adapter(verify_export(subject), subject, adapter[0], open_checkpoint(adapter[1]))
 
 
 def _subject(location: hub.Location, checkpoint: Path, profile: Profile) -> Subject:

@@ -11,14 +11,23 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge import record
 from ..bridge.checkpoint import Checkpoint
-from ..bridge.formats.files import DamagedError
 from ..bridge.importing import TRACKER
 from ..bridge.staging import flush_folder, write_file
 from ..profiles.errors import InputError, listed
+from ..profiles.settings import Profile
 from .events import Saved, emit
 from .job import Job
 
 PROGRESS = f"{record.FOLDER}/training.json"
+#: Settings that may change when a run resumes.
+_FREE = {
+    *("train.steps", "train.micro_batch", "train.layers", "train.save_every", "train.keep_last"),
+    *("train.background_save", "train.validate_every", "train.validation_batches"),
+}
+
+
+class AnotherRun(InputError):
+    """The destination holds checkpoints from which this job cannot resume."""
 
 
 class Progress(BaseModel):
@@ -53,34 +62,51 @@ def _iterations(output: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
+def defining_settings(profile: Profile) -> dict[str, Any]:
+    """Return the settings that a run must keep when it resumes."""
+    sections = ("train.", "lora.", "megatron.", "data.weights", "data.packing")
+    return {k: v for k, v in profile.flat().items() if k.startswith(sections) and k not in _FREE}
+
+
 def progress_of(job: Job) -> Progress:
-    """Return where a job stands, by its latest iteration.
+    """Return where a job stands, by its latest iteration."""
+    return resumable(job.output, job.identity, job.profile) or Progress(identity=job.identity)
+
+
+def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progress | None:
+    """Return how far the run under `output` has come, if there is one.
+
+    Args:
+        output: The root of its iterations.
+        identity: The job's. Digests that are not known yet may be left out.
+        profile: The job's settings.
 
     Raises:
-        InputError: That iteration belongs to another job, or lies beyond this one's end.
+        AnotherRun: It is not this job's, or has gone beyond this job's end.
     """
-    if not (saved := _iterations(job.output)):
-        return Progress(identity=job.identity)
+    if not (saved := _iterations(output)):
+        return None
     path = saved[-1] / PROGRESS
     try:
         progress = Progress.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
-        raise DamagedError(
+        raise AnotherRun(
             f"cannot resume from {saved[-1]}: {path.name} is missing, damaged or of another format",
             "Move that folder away to resume from the one before it, or give another --out.",
         ) from error
+    compared = identity | {key: None for key in progress.identity if key.startswith("megatron.")}
     changed = [
-        f"{key} was {progress.identity.get(key)}, and is now {job.identity.get(key)}"
-        for key in progress.identity | job.identity
-        if progress.identity.get(key) != job.identity.get(key)
+        f"{key} was {progress.identity.get(key)}, and is now {identity.get(key)}"
+        for key in compared
+        if progress.identity.get(key) != identity.get(key)
     ]
-    if progress.step > job.profile.train.steps:
+    if progress.step > profile.train.steps:
         changed.append(f"it has done {progress.step} steps, more than train.steps")
     if changed:
-        raise InputError(
-            listed(f"{job.output} holds another run", changed),
-            f"Restore them to resume it. To go on with new ones, train {saved[-1]} into another "
-            "--out; to start again, add --force.",
+        raise AnotherRun(
+            listed(f"{output} holds the result of another model or other settings", changed),
+            "Restore them to resume it, give another --out, or --force to start again. To go on "
+            f"from it with the new ones, train {saved[-1]} into another --out.",
         )
     return progress
 

@@ -41,8 +41,8 @@ _UNSUPPORTED = {
 def config_fields() -> dict[str, str]:
     """Return each field with its annotation. Reading the source saves a ten-second import."""
     package = find_spec("megatron")
-    assert package and package.submodule_search_locations
-    folders = (Path(folder, "core") for folder in package.submodule_search_locations)
+    assert package
+    folders = (Path(folder, "core") for folder in package.submodule_search_locations or ())
     core = next(folder for folder in folders if folder.is_dir())
     return {
         ast.unparse(field.target): ast.unparse(field.annotation)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..bridge.checkpoint import open_checkpoint
-from ..bridge.exporting import find_target
+from ..bridge.exporting import Target, find_target
 from ..bridge.layouts import Layout
 from ..bridge.staging import check_apart, exclusively, write_file, writing
 from ..profiles.errors import EnvironmentFailure, InputError
@@ -18,7 +17,7 @@ from . import checkpoints, events
 from . import job as jobs
 from .adapters import adapted_modules
 from .checkpoints import Progress
-from .data.sources import prepare_data
+from .data.sources import Prepared, prepare_data
 from .events import Event, Follower, Joined, Note, Started, Step, Stopped, StragglerReport
 from .job import Job, check_training, with_defaults
 from .launcher import Launch, launch
@@ -26,11 +25,6 @@ from .layout import count_gpus, gpus_per_node
 from .start import RANDOM, Vocabulary, weights_digest
 
 RANK_MODULE = "megaferry.training.rank"
-#: Settings that may change when a run resumes, because they do not change its losses so far.
-_FREE = {
-    *("train.steps", "train.micro_batch", "train.layers", "train.save_every", "train.keep_last"),
-    *("train.background_save", "train.validate_every", "train.validation_batches"),
-}
 
 
 @dataclass(frozen=True)
@@ -57,10 +51,14 @@ class Trained:
     @property
     def steps(self) -> list[Step]:
         """Every step from the first. Of one that was done twice, the second time."""
-        steps = {n: Step(step=n, loss=loss, metrics={}) for n, loss in enumerate(self.saved.losses, 1)}
+        steps = {
+            n: Step(step=n, loss=loss, metrics={}) for n, loss in enumerate(self.saved.losses, 1)
+        }
         for event in self.history:
             if isinstance(event, Started):
-                steps = {n: step for n, step in steps.items() if n <= max(event.step, self.saved.step)}
+                steps = {
+                    n: step for n, step in steps.items() if n <= max(event.step, self.saved.step)
+                }
             elif isinstance(event, Step):
                 steps[event.step] = event
         return [steps[number] for number in sorted(steps)]
@@ -101,14 +99,26 @@ class Trained:
         return [event for event in self.history if isinstance(event, StragglerReport)]
 
 
-def prepare(checkpoint: Path, profile: Profile, *, output: Path, workspace: Path) -> Job:
+def prepare_inputs(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
+    """Do all that needs a config and a tokenizer, but no weights. The tokens go to the cache."""
+    if profile.train.adapts:
+        adapted_modules(target.config.plan(), profile.lora.targets)
+    words = Vocabulary(target, profile)
+    return words, prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
+
+
+def prepare(
+    checkpoint: Path, profile: Profile, *, output: Path, workspace: Path, replace: bool = False
+) -> Job:
     """Check the settings, tokenize the data, and write the job that each rank reads.
+
+    With `replace`, the checkpoints of another run under `output` are removed.
 
     Raises:
         InputError: The settings or the data do not fit the model, or `output` holds another run.
     """
     job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets):
+    with _written(job, assets, replace=replace):
         return job
 
 
@@ -119,6 +129,7 @@ def train(
     output: Path,
     workspace: Path,
     on_event: Callable[[Event], None] | None = None,
+    replace: bool = False,
 ) -> Trained:
     """Run the ranks, from the latest checkpoint under `output` if there is one.
 
@@ -127,12 +138,13 @@ def train(
         EnvironmentFailure: The ranks failed for good, or were told to stop by SIGTERM.
     """
     job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets) as progress:
+    with _written(job, assets, replace=replace) as progress:
         ended = None
         if progress.step < profile.train.steps:
             _check_machine(job)
-            for text in (f"layout: {job.layout}", *map(str, job.data.counts)) if on_event else ():
-                on_event(Note(text=text))  # pyright: ignore[reportOptionalCall]
+            if on_event:
+                for text in (f"layout: {job.layout}", *map(str, job.data.counts)):
+                    on_event(Note(text=text))
             ended = launch(
                 RANK_MODULE,
                 job.workspace,
@@ -141,7 +153,9 @@ def train(
                 restarts=profile.restarts,
                 environment=_environment(job),
             ).check()
-        trained = Trained(job, checkpoints.progress_of(job), [*Follower(job.workspace).new()], ended)
+        trained = Trained(
+            job, checkpoints.progress_of(job), [*Follower(job.workspace).new()], ended
+        )
     explained = trained.diverged or (trained.stopped and trained.stopped.reason == "straggler")
     if trained.saved.step < profile.train.steps and not explained:
         raise EnvironmentFailure(
@@ -160,15 +174,12 @@ def _plan(
     target = find_target(start, None, profile.convert)
     profile = with_defaults(target.config.architecture, profile)
     layout, plan = check_training(target.config.architecture, profile), target.config.plan()
-    if profile.train.adapts:
-        adapted_modules(plan, profile.lora.targets)
     if profile.train.init == "random" and RANDOM not in str(start.record):
         raise InputError(
             f"train.init=random would discard the weights of {start.folder}",
             "Give `megaferry train` the model's folder or Hub id; its config is enough.",
         )
-    vocabulary = Vocabulary(target, profile)
-    data = prepare_data(profile, vocabulary.assets, lambda: vocabulary.tokenizer, vocabulary.size)
+    vocabulary, data = prepare_inputs(target, profile)
     job = Job(
         checkpoint=start.folder,
         output=output,
@@ -178,23 +189,23 @@ def _plan(
         data=data,
         vocabulary=vocabulary.size,
         added_tokens=vocabulary.added,
-        identity=_defining(profile)
+        identity=checkpoints.defining_settings(profile)
         | {"the data's digest": data.digest(), "the model's digest": weights_digest(start, plan)},
     )
     return job, dict(vocabulary.assets)
 
 
-def _defining(profile: Profile) -> dict[str, Any]:
-    sections = ("train.", "lora.", "megatron.", "data.weights", "data.packing")
-    return {k: v for k, v in profile.flat().items() if k.startswith(sections) and k not in _FREE}
-
-
 @contextmanager
-def _written(job: Job, assets: dict[str, bytes]) -> Generator[Progress]:
+def _written(job: Job, assets: dict[str, bytes], *, replace: bool) -> Generator[Progress]:
     """Hold the workspace for this job, write it there, and say how far it has come."""
-    checkpoints.progress_of(job)  # Refuses another run before anything is written.
     with exclusively(job.workspace / "lock", job.output):
-        progress = checkpoints.progress_of(job)
+        try:
+            progress = checkpoints.progress_of(job)
+        except checkpoints.AnotherRun:
+            if not replace:
+                raise
+            shutil.rmtree(job.output)
+            progress = checkpoints.progress_of(job)
         with writing(job.workspace):
             if not progress.step:
                 (job.workspace / events.FILE).unlink(missing_ok=True)

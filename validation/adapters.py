@@ -77,7 +77,9 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
         hollow, adapter, low_cpu_mem_usage=True, torch_device="cpu"
     )
     with safe_open(adapter / WEIGHTS, "pt") as file:
-        strays = {*file.keys()} ^ {*peft.get_peft_model_state_dict(model, save_embedding_layers=False)}
+        strays = {*file.keys()} ^ {
+            *peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        }
     yield from ((name, torch.inf) for name in sorted(strays))
     if strays:
         return

@@ -88,12 +88,26 @@ class Stage(_Record):
     reused: bool = False
 
 
+class RankSpeed(_Record):
+    """A rank's scores in one straggler report: against its fastest peer, and its own best."""
+
+    step: int
+    rank: int
+    node: str
+    relative: Figure = None
+    individual: Figure = None
+    is_straggler: bool
+
+
 class Training(_Record):
     """What training did. `losses` has the global mean of every step from the first."""
 
     losses: list[Figure]
+    validation_losses: dict[int, Figure] = {}
     restarts: int = 0
+    lost_steps: int = 0
     stragglers: list[int] = []
+    speeds: list[RankSpeed] = []
     layout: dict[str, int] = {}
 
 

@@ -54,14 +54,18 @@ def _check_steps(trained: Trained, recheck_command: str) -> Findings:
     saved, steps, ended = trained.saved, trained.steps, trained.launch
     cases: list[FailedCase] = []
     if step := trained.diverged:
-        kept = f"step {saved.step} is the last that was saved" if saved.step else "nothing was saved"
+        kept = (
+            f"step {saved.step} is the last that was saved" if saved.step else "nothing was saved"
+        )
         cases.append(
             FailedCase(
                 gate="train",
                 owner="config",
                 symptom=f"at step {step.step} the loss is {step.loss:.4g} and the gradient's norm "
                 f"{step.metrics['grad_norm']:.4g}; {kept}",
-                fix_actions=["Lower train.lr, add train.warmup_steps, or set train.precision=fp32."],
+                fix_actions=[
+                    "Lower train.lr, add train.warmup_steps, or set train.precision=fp32."
+                ],
                 recheck_command=recheck_command,
             )
         )

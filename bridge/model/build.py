@@ -18,6 +18,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from torch import Tensor, nn
 
 from ..architecture import Architecture, Model
+from ..layouts import end_stages
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 
@@ -80,6 +81,10 @@ def transformer_config(
         "use_cpu_initialization": not torch.cuda.is_available(),
         "perform_initialization": False,
     }
+    stages = arguments["pipeline_model_parallel_size"]
+    if model.num_layers % stages and (ends := end_stages(model.num_layers, stages)):
+        arguments["num_layers_in_first_pipeline_stage"] = ends[0]
+        arguments["num_layers_in_last_pipeline_stage"] = ends[1]
     kind: Any = MLATransformerConfig if model.multi_latent_attention else TransformerConfig
     config = kind(**{**arguments, **(overrides or {})})
     vars(config).update(model.yarn_attributes())

@@ -3,14 +3,13 @@
 import json
 import shutil
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
-from pytest import MonkeyPatch
 
 from megaferry.training.job import Job
 from megaferry.training.mcore import backend, feeding, lora, state
@@ -68,7 +67,7 @@ if __name__ == "__main__":
             if case["resume"] and rank == 0:
                 shutil.copytree(case["resume"], job.output / Path(case["resume"]).name)
             dist.barrier()
-            with MonkeyPatch.context() if case["fault"] else nullcontext() as patch:
+            with pytest.MonkeyPatch.context() as patch:
                 if case["fault"]:
                     FAULTS[case["fault"]](patch)
                 _record(Trainer(job, rank, vitals), job.workspace)

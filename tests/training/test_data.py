@@ -55,7 +55,9 @@ def as_csv(rows, **dialect):
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, rows[0], lineterminator="\n", **dialect)
     writer.writeheader()
-    writer.writerows({k: v if isinstance(v, str) else json.dumps(v) for k, v in r.items()} for r in rows)
+    writer.writerows(
+        {k: v if isinstance(v, str) else json.dumps(v) for k, v in r.items()} for r in rows
+    )
     return buffer.getvalue()
 
 
@@ -64,7 +66,9 @@ FORMATS = {
     "a.json": lambda rows: json.dumps(rows, indent=2),
     "lines.json": lambda rows: "".join(json.dumps(row) + "\n" for row in rows),
     "a.csv": as_csv,
-    "semicolons.csv": lambda rows: "sep=;\n" + as_csv([r | {"id": "1"} for r in rows], delimiter=";"),
+    "semicolons.csv": lambda rows: (
+        "sep=;\n" + as_csv([r | {"id": "1"} for r in rows], delimiter=";")
+    ),
     "a.tsv": lambda rows: as_csv(rows, delimiter="\t"),
 }
 SPELLINGS = {

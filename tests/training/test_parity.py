@@ -6,12 +6,12 @@ import peft
 import pytest
 import torch
 import transformers
-from tiny import FAMILIES, hf_logits, tensors_in, tokens
 from workbench import Case, apart, batches_of, chat, plain_loop, summed_loss, write_lines
 
 from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.exporting import find_target
 from megaferry.training.adapters import adapted_modules
+from tiny import FAMILIES, hf_logits, tensors_in, tokens
 
 TOLERANCE = 1e-5
 #: A planted fault must move the losses by at least this much.
@@ -65,7 +65,9 @@ ONE_RANK = {
 
 def like(reference, settings, resumes=None):
     """The case of one rank, at another layout."""
-    return reference, Case(ONE_RANK[reference].settings | settings, ONE_RANK[reference].model, resumes)
+    return reference, Case(
+        ONE_RANK[reference].settings | settings, ONE_RANK[reference].model, resumes
+    )
 
 
 TWO_RANKS = {
@@ -235,7 +237,10 @@ def test_a_sample_does_not_see_the_one_packed_before_it_over_three_stages(bench)
     for first in ("aaaaaaaa", "bbbbbbbb"):
         data = write_lines(bench.folder / f"{first}.jsonl", [chat(first, first), chat("c", "dd")])
         settings = {"data.path": data, "parallel.pp": 3, "train.steps": 1}
-        cases |= {first: Case(settings), f"{first}_leaky": Case(settings, fault="attend_across_samples")}
+        cases |= {
+            first: Case(settings),
+            f"{first}_leaky": Case(settings, fault="attend_across_samples"),
+        }
     bench.run(3, cases)
     positions = batches_of(bench.jobs["aaaaaaaa"]).at(1).positions[0]
     (second,) = (positions == 0).nonzero()[0][1:]

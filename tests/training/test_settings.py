@@ -7,7 +7,6 @@ from dataclasses import fields
 
 import pytest
 import torch
-from tiny import FAMILIES, tensors_in, tiny_model
 from workbench import profile_of
 
 from megaferry.bridge import AutoBridge, hub
@@ -20,6 +19,7 @@ from megaferry.training.layout import micro_batch, stage_ends
 from megaferry.training.overrides import config_fields
 from megaferry.training.run import prepare, train
 from megaferry.training.start import plan_random
+from tiny import FAMILIES, tensors_in, tiny_model
 
 
 def architecture(folder):
@@ -28,7 +28,9 @@ def architecture(folder):
 
 
 def check(bench, settings, model="llama"):
-    return check_training(architecture(bench.source(model)), profile_of({"machine.gpus": 0} | settings))
+    return check_training(
+        architecture(bench.source(model)), profile_of({"machine.gpus": 0} | settings)
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,9 @@ def test_the_checks_import_no_torch(bench):
         "check_training(source.read_config(hub.locate(sys.argv[1]), p.convert).architecture, p);"
         "print(sorted({'torch', 'transformers', 'pandas'} & {*sys.modules}))"
     )
-    assert subprocess.check_output([sys.executable, "-c", program, bench.source("llama")]) == b"[]\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, bench.source("llama")]) == b"[]\n"
+    )
 
 
 def test_the_fields_read_from_the_source_are_those_of_the_real_config():
@@ -191,7 +195,9 @@ def test_random_weights_come_from_a_config_alone(tmp_path, family):
     def drawn(name, seed):
         profile = profile_of({"train.seed": seed})
         checkpoint = plan_random(hub.locate(tmp_path / "config"), tmp_path / name, profile).run()
-        return tensors_in(AutoBridge.from_megatron(checkpoint).save_hf_pretrained(tmp_path / f"{name}-hf"))
+        return tensors_in(
+            AutoBridge.from_megatron(checkpoint).save_hf_pretrained(tmp_path / f"{name}-hf")
+        )
 
     first, again, other = drawn("a", 1), drawn("b", 1), drawn("c", 2)
     for name, tensor in first.items():
@@ -222,10 +228,14 @@ def test_a_refused_job_writes_nothing(bench, tmp_path, settings, message):
 
 
 def test_a_chat_template_goes_into_the_trained_models_files(bench, tmp_path):
-    (template := tmp_path / "own.jinja").write_text("{% for m in messages %}>{{ m.content }}{% endfor %}")
+    (template := tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}>{{ m.content }}{% endfor %}"
+    )
     places = {"output": tmp_path / "trained", "workspace": tmp_path / "work"}
     stock = prepare(bench.checkpoint("llama"), bench.profile({}), **places)
-    own = prepare(bench.checkpoint("llama"), bench.profile({"data.chat_template": template}), **places)
+    own = prepare(
+        bench.checkpoint("llama"), bench.profile({"data.chat_template": template}), **places
+    )
     assert own.data.counts[0].tokens < stock.data.counts[0].tokens
     assert (own.assets / "chat_template.jinja").read_text() == template.read_text()
     assert json.loads((own.assets / "config.json").read_text())["vocab_size"] == 101

@@ -1,6 +1,7 @@
 """Tiny models with a tokenizer, chats of uneven length, and ways to train them."""
 
 import json
+import os
 import random
 import string
 from dataclasses import dataclass, field
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import torch
 import transformers
-from tiny import save_tiny
 from tokenizers import Tokenizer, decoders, models
 
 from megaferry.bridge import AutoBridge
@@ -18,9 +18,10 @@ from megaferry.profiles import load_profile
 from megaferry.training import checkpoints
 from megaferry.training.adapters import plan_adapter_export
 from megaferry.training.data.batches import IGNORED, Batches
-from megaferry.training.events import Follower, Step
-from megaferry.training.launcher import launch
-from megaferry.training.run import prepare
+from megaferry.training.events import Finished, Follower, Step
+from megaferry.training.launcher import Launch, launch
+from megaferry.training.run import Trained, prepare
+from tiny import save_tiny
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
@@ -70,12 +71,13 @@ def profile_of(settings):
 
 @dataclass
 class Case:
-    """A job: its settings beside `RECIPE`, and a case whose second step it resumes from."""
+    """A job: its settings beside `RECIPE`, and a case from whose `step` it resumes."""
 
     settings: dict = field(default_factory=dict)
     model: str = "llama"
     resumes: str | None = None
     fault: str | None = None
+    step: int = 2
 
 
 MODELS = {
@@ -110,7 +112,7 @@ class Workbench:
     def profile(self, settings):
         return profile_of(RECIPE | {"data.path": self.chats} | settings)
 
-    def run(self, ranks, cases):
+    def run(self, ranks, cases, on_event=None):
         """Train these cases, in one launch."""
         listing = []
         for name, case in cases.items():
@@ -123,12 +125,21 @@ class Workbench:
                 output=folder / "trained",
                 workspace=folder / "work",
             )
-            resume = case.resumes and str(checkpoints.iteration(self.jobs[case.resumes].output, 2))
-            listing.append({"workspace": str(folder / "work"), "resume": resume, "fault": case.fault})
+            resume = case.resumes and str(checkpoints.iteration(self.jobs[case.resumes].output, case.step))
+            listing.append(
+                {"workspace": str(folder / "work"), "resume": resume, "fault": case.fault}
+            )
         (workspace := self.folder / f"launch-{len(self.jobs)}").mkdir()
         (workspace / "cases.json").write_text(json.dumps(listing))
-        ended = launch("many_jobs", workspace, ranks, environment=importing_tests())
+        environment = importing_tests(on_gpu=self.jobs[name].profile.machine.gpus != 0)
+        ended = launch("many_jobs", workspace, ranks, on_event, environment=environment)
         assert ended.exit_code == 0, ended.log.read_text()[-6000:]
+
+    def trained(self, name):
+        job = self.jobs[name]
+        events = list(Follower(job.workspace).new())
+        events += [Finished(rank=rank) for rank in range(job.layout.ranks)]
+        return Trained(job, checkpoints.progress_of(job), events, Launch("", 0, events, Path(os.devnull)))
 
     def losses(self, name):
         return checkpoints.progress_of(self.jobs[name]).losses
@@ -158,8 +169,9 @@ class Workbench:
         )
 
 
-def importing_tests():
-    return {"PYTHONPATH": str(Path(__file__).parent)}
+def importing_tests(*, on_gpu=False):
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    return {"PYTHONPATH": paths} | ({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 def batches_of(job, pools=None):
@@ -187,7 +199,10 @@ def plain_loop(model, job):
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     decayed = {name for name, p in trained.items() if p.dim() > 1 and not name.endswith("bias")}
     groups = [
-        {"params": [p for n, p in trained.items() if (n in decayed) == decays], "weight_decay": rate}
+        {
+            "params": [p for n, p in trained.items() if (n in decayed) == decays],
+            "weight_decay": rate,
+        }
         for decays, rate in ((True, train.weight_decay), (False, 0.0))
     ]
     optimizer = torch.optim.AdamW(groups, lr=train.lr)

@@ -49,7 +49,7 @@ class ChatEncoder:
         if not chat.is_pair:
             raise InputError(
                 "the data holds chats, and the model's tokenizer has no chat template",
-                "Give a Jinja file as data.chat_template, or start from an instruction-tuned model.",
+                "Give a Jinja file as data.chat_template, or start from a model that has one.",
             )
         prompt, completion = (message["content"] for message in chat.messages)
         ids, places = self._tokenize(prompt + completion, add_special_tokens=True)

@@ -14,8 +14,14 @@ from typing import Any, TextIO
 
 from ...profiles.errors import EnvironmentFailure, InputError
 
-_HUB = re.compile(r"hf:(?P<name>[^:@]+)(@(?P<revision>[^:]+))?(:(?P<split>[^:]*)(:(?P<subset>.+))?)?")
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_HUB = re.compile(
+    r"hf:(?P<name>[^:@]+)(@(?P<revision>[^:]+))?(:(?P<split>[^:]*)(:(?P<subset>.+))?)?"
+)
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 _BLOCK_CHARACTERS = 1 << 20
 _MOST_ROW_CHARACTERS = 64 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
@@ -70,7 +76,9 @@ def files_of(source: Path) -> list[Path]:
     if source.suffix in INDEXED or (not source.exists() and Path(f"{source}.idx").exists()):
         prefix = source.with_suffix("") if source.suffix in INDEXED else source
         if missing := [f"{prefix}{end}" for end in INDEXED if not Path(f"{prefix}{end}").is_file()]:
-            raise InputError(f"{missing[0]} does not exist", "Megatron's data is a .bin and a .idx.")
+            raise InputError(
+                f"{missing[0]} does not exist", "Megatron's data is a .bin and a .idx."
+            )
         return [Path(f"{prefix}.idx")]
     if not source.is_file():
         raise InputError(f"{source} does not exist", remedy)

@@ -46,7 +46,9 @@ class Counts(BaseModel):
     def __str__(self) -> str:
         held = f"{self.samples:,} samples, {self.tokens:,} tokens, {self.sequences:,} sequences"
         losses = {"cut to train.seq_len": self.cut, "left out with nothing to learn": self.empty}
-        return "; ".join([f"{self.source}: {held}", *(f"{n:,} {t}" for t, n in losses.items() if n)])
+        return "; ".join(
+            [f"{self.source}: {held}", *(f"{n:,} {t}" for t, n in losses.items() if n)]
+        )
 
 
 class Prepared(BaseModel):

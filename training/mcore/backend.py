@@ -51,7 +51,9 @@ class MegatronBackend:
         start_parallel_state(
             tensor_model_parallel_size=layout.tp,
             pipeline_model_parallel_size=layout.pp,
-            virtual_pipeline_model_parallel_size=profile.parallel.vp if profile.parallel.vp > 1 else None,
+            virtual_pipeline_model_parallel_size=profile.parallel.vp
+            if profile.parallel.vp > 1
+            else None,
             context_parallel_size=layout.cp,
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=expert_tp(hf_config.architecture, layout),
@@ -163,7 +165,9 @@ class MegatronBackend:
             self._saver.write(
                 state | {"checkpoint_version": 3.0, "iteration": progress.step},
                 checkpoints.unfinished(job, progress.step),
-                partial(checkpoints.publish, job, self._start, progress.model_copy(deep=True), files),
+                partial(
+                    checkpoints.publish, job, self._start, progress.model_copy(deep=True), files
+                ),
             )
 
     def finish_saving(self, *, wait: bool = True) -> None:
@@ -206,7 +210,10 @@ class MegatronBackend:
             micro_batch_size=sequences,
             forward_only=not learning,
         )
-        sums, tracker = torch.zeros(2, dtype=torch.float64, device=device()), get_moe_metrics_tracker()
+        sums, tracker = (
+            torch.zeros(2, dtype=torch.float64, device=device()),
+            get_moe_metrics_tracker(),
+        )
         sums[0] = sum(report["total"] for report in reports) / layout.tp
         sums[1] = sum(e.values.sum() for name, e in tracker.metrics.items() if "balancing" in name)
         tracker.clear()

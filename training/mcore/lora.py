@@ -164,7 +164,9 @@ def add_adapters(
     chunk.requires_grad_(False)
     layers = {layer.layer_number - 1: layer for layer in chunk.decoder.layers}
     adapters = [
-        Adapter(layer.get_submodule(weight.name.removesuffix(".weight")), weight, modules, lora, seed)
+        Adapter(
+            layer.get_submodule(weight.name.removesuffix(".weight")), weight, modules, lora, seed
+        )
         for weight, modules in chosen.items()
         if (layer := layers.get(weight.layer)) is not None
     ]

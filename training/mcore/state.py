@@ -50,7 +50,9 @@ def start_added_tokens(chunk: Any, added: Sequence[int], known: int) -> None:
 def model_state(chunks: Sequence[Any]) -> dict[str, Any]:
     """Describe this rank's weights, as Megatron-LM's checkpoints hold them."""
     metadata = sharded_metadata()
-    return {f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(chunks)}
+    return {
+        f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(chunks)
+    }
 
 
 class OptimizerState:

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..evidence import Evidence, LayerError, within
+from ..evidence import Evidence, LayerError, RankSpeed, Training, within
 
 _COLOURS = ("#1f6fb2", "#1b8a5a", "#8a56b8", "#b07a12")
 _FAULT = "#c62828"
@@ -27,7 +27,9 @@ def plots(evidence: Evidence) -> dict[str, Figure]:
     if evidence.layer_errors:
         drawn["error_by_layer"] = _error_by_layer(evidence.layer_errors)
     if evidence.train and evidence.train.losses:
-        drawn["loss"] = _loss([math.nan if x is None else x for x in evidence.train.losses])
+        drawn["loss"] = _loss(evidence.train)
+    if evidence.train and any(map(_score, evidence.train.speeds)):
+        drawn["rank_speeds"] = _rank_speeds(evidence.train.speeds)
     return drawn
 
 
@@ -81,8 +83,35 @@ def _error_by_layer(errors: list[LayerError]) -> Figure:
     return figure
 
 
-def _loss(losses: list[float]) -> Figure:
+def _loss(train: Training) -> Figure:
+    losses = [math.nan if x is None else x for x in train.losses]
     figure, axes = _axes("step", "loss")
     style = ".-" if len(losses) <= 100 else "-"
     axes.plot(range(1, len(losses) + 1), losses, style, color=_COLOURS[0], linewidth=1.2)
+    if held_out := train.validation_losses:
+        values = [math.nan if x is None else x for x in held_out.values()]
+        axes.plot([*held_out], values, "o-", color=_COLOURS[1], label="validation")
+        axes.legend(frameon=False)
+    return figure
+
+
+def _score(speed: RankSpeed) -> float | None:
+    return min(filter(None, (speed.relative, speed.individual)), default=None)
+
+
+def _rank_speeds(speeds: list[RankSpeed]) -> Figure:
+    figure, axes = _axes("step", "rank")
+    scores = {(s.rank, s.step): score for s in speeds if (score := _score(s))}
+    steps, ranks = sorted({step for _, step in scores}), 1 + max(rank for rank, _ in scores)
+    grid = [[scores.get((rank, step), math.nan) for step in steps] for rank in range(ranks)]
+    edges = [rank - 0.5 for rank in range(ranks + 1)]
+    mesh = axes.pcolormesh([0, *steps], edges, grid, vmin=0, vmax=1, cmap="RdYlBu", rasterized=True)
+    figure.colorbar(mesh, label="score (the lower of relative and individual)")
+    if slow := [speed for speed in speeds if speed.is_straggler]:
+        middle = {end: (start + end) / 2 for start, end in zip([0, *steps], steps, strict=False)}
+        places = [middle[speed.step] for speed in slow], [speed.rank for speed in slow]
+        axes.plot(*places, "x", color="black", label="straggler")
+        figure.legend(loc="outside upper center", frameon=False)
+    axes.grid(visible=False)
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure

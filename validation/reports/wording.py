@@ -16,6 +16,7 @@ QUESTIONS = {
     "gradients": "Does it learn the same way?",
     "parallel": "Does it at the layout you will train at?",
     "train": "Did every rank finish, with finite losses?",
+    "stragglers": "Does any rank hold the others up?",
     "export": "Is the exported model the trained one?",
 }
 

@@ -1,0 +1,79 @@
+"""`megaferry train`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ..profiles.errors import GateError
+from ..profiles.text import printable
+from .options import Force, Json, Overrides, Profiles
+from .output import Result, command
+
+if TYPE_CHECKING:
+    from ..training.job import Job
+
+
+def train(
+    model: Annotated[
+        str,
+        Argument(metavar="CHECKPOINT|MODEL", help="A Megatron checkpoint, a Hub id or a folder."),
+    ],
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="The run folder. The default is under MEGAFERRY_HOME."),
+    ] = None,
+    profiles: Profiles = None,
+    overrides: Overrides = None,
+    prepare: Annotated[
+        bool, Option("--prepare", help="Only write the job, for your own torchrun or srun.")
+    ] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Train by a recipe (pretrain, sft, lora or dora), and export. Run again, it resumes."""
+    with command(as_json=as_json) as (result, reporter):
+        from ..tasks.training_job import preflight_training
+        from ..validation.evidence import Evidence
+        from .evidence import present
+
+        reporter.doing("checking the settings and the data")
+        job = preflight_training(
+            model, str(out) if out else None, profiles or (), overrides or (), force=force
+        )
+        if prepare:
+            _present_prepared(job.prepare(), result)
+            return
+        reporter.doing("starting Prefect and MLflow")
+        from ..flows import train
+        from ..flows.server import reach_prefect
+
+        reach_prefect()
+        with suppress(GateError):
+            train(str(job.source), str(job.folder.path), profiles, overrides, force)
+        present(Evidence.read(job.folder.path), result)
+
+
+def _present_prepared(job: "Job", result: Result) -> None:
+    import shlex
+    from dataclasses import asdict
+
+    from ..training.run import RANK_MODULE
+
+    ranks, entry = job.layout.ranks, f"-m {RANK_MODULE} {shlex.quote(str(job.workspace))}"
+    result.document = {
+        "workspace": str(job.workspace),
+        "module": RANK_MODULE,
+        "ranks": ranks,
+        "layout": asdict(job.layout),
+        "data": [counts.model_dump() for counts in job.data.counts],
+    }
+    lines = [
+        *map(str, job.data.counts),
+        f"Prepared for {job.layout}. Start the ranks with one of:",
+        *([f"  torchrun --nproc-per-node {ranks} {entry}"] * (job.profile.machine.nodes == 1)),
+        f"  srun --ntasks {ranks} python {entry}",
+        "Then run this command without --prepare, which exports the result and reports on it.",
+    ]
+    result.show = lambda: print(printable("\n".join(lines)))
