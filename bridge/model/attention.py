@@ -27,6 +27,19 @@ def own_positions(length: int, ranks: int, rank: int, device: torch.device | Non
     return torch.cat([runs[rank], runs[-1 - rank]])
 
 
+def share_rotary_key(key: Tensor, config: Any) -> Tensor:
+    """Sum, over tensor-parallel ranks, the gradient of the key's part that all latent heads share.
+
+    The local layers leave each rank with the gradient of its own heads alone.
+    """
+    local = config.multi_latent_attention and config.transformer_impl == "local"
+    if not local or config.tensor_model_parallel_size == 1:
+        return key
+    own, rotary = key[..., : config.qk_head_dim], key[..., config.qk_head_dim :]
+    shared: Any = tensor_parallel.copy_to_tensor_model_parallel_region(rotary[..., :1, :].contiguous())
+    return torch.cat([own, shared.expand_as(rotary)], dim=-1)
+
+
 class FusedAttention(DotProductAttention):
     """Causal attention with the local one's weights, windows, soft cap and sinks.
 
@@ -48,6 +61,7 @@ class FusedAttention(DotProductAttention):
         self, query: Tensor, key: Tensor, value: Tensor, samples: Tensor | None, **_: object
     ) -> Tensor:
         """Attend. The tensors are `[sequence, batch, heads, width]`."""
+        key = share_rotary_key(key, self.config)
         if self.config.context_parallel_size > 1:
             gather: Any = tensor_parallel.gather_from_sequence_parallel_region
             key, value = (gather(t.contiguous(), group=self.pg_collection.cp) for t in (key, value))

@@ -17,6 +17,8 @@ from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .attention import share_rotary_key
+
 
 class Norm(nn.Module):
     """A norm that, unlike the local one, may be zero-centred and may run on a sequence's slice."""
@@ -88,6 +90,11 @@ def with_own_output(linear: type) -> type:
     """Copy a linear's output. An expert adds its bias in place, which a view forbids."""
 
     class CopyingLinear(linear):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            # Its gradient is summed among the expert's replicas. Marked, it would be summed twice.
+            vars(self.bias)["sequence_parallel"] = False
+
         def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
             output, bias = super().forward(hidden)
             return output.clone(), bias
@@ -128,6 +135,10 @@ class LatentCoreAttention(DotProductAttention):
     def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
         # The width of the output follows from `kv_channels`, which is the values' width here.
         super().__init__(*args, **kwargs)
+
+    def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Attend."""
+        return super().forward(query, share_rotary_key(key, self.config), *args, **kwargs)
 
 
 class SigmoidRouter(TopKRouter):

@@ -129,7 +129,7 @@ def test_megatrons_own_dataset_is_read_where_it_lies(tmp_path):
     texts = prepared(write_lines(tmp_path / "a.jsonl", [{"text": text} for text in TEXTS]))
     for name in ("a", "a.bin", "a.idx"):
         assert samples(prepared(tmp_path / name, tokenizer=None)) == samples(texts)
-    with pytest.raises(InputError, match="has the token 99, and the model knows 50"):
+    with pytest.raises(InputError, match="has the token 100, and the model knows 50"):
         prepared(tmp_path / "a", vocabulary=50)
     os.truncate(tmp_path / "a.bin", 10)
     with pytest.raises(InputError, match="has 5 tokens, and its index"):

@@ -10,6 +10,8 @@ from workbench import Case, apart, batches_of, chat, plain_loop, summed_loss, wr
 
 from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.exporting import find_target
+from megaferry.bridge.formats.chunks import ChunkStore
+from megaferry.bridge.tensors import read
 from megaferry.training.adapters import adapted_modules
 from tiny import FAMILIES, hf_logits, tensors_in, tokens
 
@@ -276,7 +278,12 @@ def test_a_resume_without_the_optimizer_would_be_noticed(one):
 def test_master_weights_pass_from_the_plain_optimizer_to_the_distributed_one(two):
     # bf16 rounds each layout's sums differently.
     assert apart(two.losses("bf16_dp"), two.losses("bf16_dense")) < 5e-3
-    assert 0 < apart(two.losses("bf16_dense"), two.losses("llama")) < 5e-2
+    stored = ChunkStore(open_checkpoint(two.jobs["bf16_dp"].output).stored)
+    weight = read(stored, "output_layer.weight")
+    master = read(stored, "optimizer.state.param.output_layer.weight")
+    assert (weight.dtype.name, master.dtype.name) == ("bfloat16", "float32")
+    assert (master.astype(weight.dtype) == weight).all()
+    assert (master != weight.astype(master.dtype)).mean() > 0.9
 
 
 def test_only_the_last_checkpoints_are_kept(two):

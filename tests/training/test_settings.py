@@ -163,14 +163,15 @@ def test_the_configs_for_transformer_engine_validate(bench, family):
     from megaferry.training.mcore.configs import transformer_settings
 
     model = architecture(bench.source(family))
-    profile = profile_of({"train.precision": "fp8"})
+    # For FP8 experts, and for the two fusions below, the config looks for the library itself.
+    profile = profile_of({"train.precision": "bf16" if model.num_moe_experts else "fp8"})
     settings = transformer_settings(model, profile, Layout(), engine=True)
     assert settings.keys() <= config_fields().keys()
-    # For these two, the config looks for the kernels themselves.
     settings |= {"apply_rope_fusion": False, "moe_permute_fusion": False}
     with single_rank():
         config = transformer_config(model, torch.bfloat16, settings)
-    assert (config.transformer_impl, config.fp8) == ("transformer_engine", "hybrid")
+    assert config.transformer_impl == "transformer_engine"
+    assert config.moe_grouped_gemm if model.num_moe_experts else config.fp8 == "hybrid"
 
 
 def test_packs_reach_transformer_engine_with_their_bounds():

@@ -48,7 +48,7 @@ def pack(documents: Documents, folder: Path, *, length: int, packing: bool, seed
     kept, cut = sizes > 0, np.zeros(len(sizes), bool)
     if documents.are_chats:
         cut, sizes = sizes > length, np.minimum(sizes, length)
-        if (learned := documents.learned()) is not None:
+        if cut.any() and (learned := documents.learned()) is not None:
             for chat in np.flatnonzero(cut):
                 kept[chat] = learned[starts[chat] + 1 : starts[chat] + 1 + length].any()
     starts, sizes = starts[kept], sizes[kept]

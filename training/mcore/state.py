@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
@@ -82,7 +82,8 @@ class OptimizerState:
         loader.fill([piece for state in described for piece in self._slices(state)])
         for part, state in zip(self._parts, described, strict=True):
             if isinstance(part, DistributedOptimizer):
-                part.load_parameter_state_from_fully_reshardable(state["param_state"])
+                filled = dict_list_map_outplace(lambda piece: piece.data, state["param_state"])
+                part.load_parameter_state_from_fully_reshardable(filled)
         # Again, because the distributed optimizer has made all its counters one tensor.
         self._count(steps)
 
