@@ -188,7 +188,7 @@ def _passing_sigterm(process: subprocess.Popen[bytes]) -> Generator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+    before = signal.signal(signal.SIGTERM, lambda _number, _frame: process.terminate())
     try:
         yield
     finally:

@@ -67,7 +67,7 @@ def override_problems(model: Architecture, overrides: Mapping[str, Any]) -> Iter
             yield f"megatron.{name} follows from {_DERIVED[name]}; set that instead"
         elif name in _UNSUPPORTED:
             yield f"megatron.{name} cannot be set: {_UNSUPPORTED[name]}"
-        elif type(value) not in _TYPES.get(known[name], (type(value),)):
+        elif known[name] in _TYPES and type(value) not in _TYPES[known[name]]:
             yield f"megatron.{name}={value!r} is no {known[name]}"
         elif (name in architecture and value != getattr(model, name)) or _is_foreign(name, value):
             yield f"megatron.{name} changes what the model computes, which its config.json decides"

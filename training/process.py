@@ -22,8 +22,10 @@ _SLURM = {"RANK": "SLURM_PROCID", "LOCAL_RANK": "SLURM_LOCALID", "WORLD_SIZE": "
 # torch raises a plain `RuntimeError` when a peer, a link or a device is lost.
 _LOST_PEER = re.compile(r"gloo/|NCCL|Connection (closed|reset)|Timed out")
 _LOST_DEVICE = re.compile(r"ECC error|launch failure")
-_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
-_LASTING += (errno.ENOENT, errno.EEXIST, errno.ENOTDIR)
+_LASTING = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS),
+    *(errno.ENOENT, errno.EEXIST, errno.ENOTDIR),
+)
 
 
 def die_with_parent() -> None:

@@ -46,7 +46,7 @@ class _RandomWeights:
         else:
             width, columns = self.tensors[key].shape[-1], box[-1]
             for row in np.ndindex(out.shape[:-1]):
-                place = [axis[index] for axis, index in zip(box, row, strict=False)]
+                place = [axis[int(index)] for axis, index in zip(box, row, strict=False)]
                 generator = np.random.default_rng([self._seed, zlib.crc32(key.encode()), *place])
                 values = generator.standard_normal(width, np.float32) * self._model.init_method_std
                 out[row] = values[columns.start : columns.stop : columns.step]

@@ -36,7 +36,9 @@ def share_rotary_key(key: Tensor, config: Any) -> Tensor:
     if not local or config.tensor_model_parallel_size == 1:
         return key
     own, rotary = key[..., : config.qk_head_dim], key[..., config.qk_head_dim :]
-    shared: Any = tensor_parallel.copy_to_tensor_model_parallel_region(rotary[..., :1, :].contiguous())
+    shared: Any = tensor_parallel.copy_to_tensor_model_parallel_region(
+        rotary[..., :1, :].contiguous()
+    )
     return torch.cat([own, shared.expand_as(rotary)], dim=-1)
 
 
@@ -75,7 +77,8 @@ class FusedAttention(DotProductAttention):
 
         dropout = self.attention_dropout.p * self.training
         own_generator = dropout and not self.config.sequence_parallel
-        with tensor_parallel.get_cuda_rng_tracker().fork() if own_generator else nullcontext():
+        generators: Any = tensor_parallel.get_cuda_rng_tracker()
+        with generators.fork() if own_generator else nullcontext():
             if plain:
                 context = functional.scaled_dot_product_attention(
                     *(query, key, value, allowed, dropout),

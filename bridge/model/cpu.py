@@ -17,6 +17,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 _CPU = torch.device("cpu")
 
@@ -74,8 +75,26 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return make
 
 
+def _all_gather(
+    outputs: list[torch.Tensor], own: torch.Tensor, group: Any = None, **rest: Any
+) -> Any:
+    if all(output.shape == own.shape for output in outputs):
+        return dist.all_gather(outputs, own, group, **rest)
+    outputs[dist.get_rank(group)].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+    return None
+
+
+def _reduce_scatter(output: torch.Tensor, parts: list[torch.Tensor], group: Any = None) -> None:
+    dist.all_reduce(whole := torch.cat(parts), group=group)
+    output.copy_(whole.split([len(part) for part in parts])[dist.get_rank(group)])
+
+
 _TORCH = _Overlay(
     torch,
+    # mappings.py passes these parts of unequal size, for experts' tokens. gloo takes equal ones.
+    distributed=_Overlay(dist, all_gather=_all_gather, reduce_scatter=_reduce_scatter),
     cuda=_Overlay(
         torch.cuda,
         # Everywhere: `device=torch.cuda.current_device()`.

@@ -68,7 +68,9 @@ def with_post_norm(linear: type) -> type:
 
         def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
             norm = f"{prefix}post_layernorm."
-            own = sharded_state_dict_default(self.post_layernorm, norm, *args, **kwargs)
+            own = sharded_state_dict_default(
+                self.post_layernorm, norm, *args, **kwargs | {"tp_group": self.tp_group}
+            )
             return super().sharded_state_dict(prefix, *args, **kwargs) | own
 
     return PostNormLinear

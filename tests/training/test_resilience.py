@@ -142,7 +142,9 @@ def test_a_loss_that_is_not_finite_fails_the_gate_and_keeps_the_last_good_checkp
 def test_another_run_is_not_resumed(ran, tmp_path, model, changes, message):
     output = ran.jobs["undisturbed"].output
     with pytest.raises(InputError, match=message):
-        prepare(ran.checkpoint(model), ran.profile(LONG | changes), output=output, workspace=tmp_path)
+        prepare(
+            ran.checkpoint(model), ran.profile(LONG | changes), output=output, workspace=tmp_path
+        )
     assert len(ran.losses("undisturbed")) == 24
 
 
@@ -246,7 +248,15 @@ def test_when_rank_0_raises_before_a_save_all_ranks_end_with_its_error(bench, tm
 @pytest.mark.slow
 def test_the_flow_resumes_after_sigterm_and_after_being_killed(ran, tmp_path):
     out, settings = tmp_path / "run", ran.profile(LONG).flags()
-    command = [sys.executable, "-m", "megaferry.cli", "train", ran.checkpoint("llama"), "--out", out]
+    command = [
+        sys.executable,
+        "-m",
+        "megaferry.cli",
+        "train",
+        ran.checkpoint("llama"),
+        "--out",
+        out,
+    ]
     follower = Follower(out / ".megaferry" / "training")
 
     def interrupt(step, sent):

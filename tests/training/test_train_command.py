@@ -91,7 +91,9 @@ def test_a_wrong_adapter_fails_the_export_gate(bench, run, tmp_path, fault):
     save_file(tensors, adapter / "adapter_model.safetensors")
     source = open_source(hub.locate(out / "hf"), profile.convert)
     subject = Subject(source, open_checkpoint(out / "trained"), profile, "")
-    found = with_adapter(judged("export", [], {}, {}), subject, adapter, open_checkpoint(out / "megatron"))
+    found = with_adapter(
+        judged("export", [], {}, {}), subject, adapter, open_checkpoint(out / "megatron")
+    )
     assert found.gates[0].status == "failed"
     assert "layers.2.self_attn.k_proj" in found.failed_cases[0].location.tensor
 
@@ -106,7 +108,9 @@ def test_other_settings_do_not_touch_a_finished_run(bench, run):
 
 def test_a_bad_row_is_named_before_anything_is_written(bench, tmp_path):
     data = write_lines(tmp_path / "a.jsonl", [{"text": "fine"}, {"txet": "typo"}])
-    status, said = megaferry(bench.source("llama"), "--out", tmp_path / "run", f"--set=data.path={data}")
+    status, said = megaferry(
+        bench.source("llama"), "--out", tmp_path / "run", f"--set=data.path={data}"
+    )
     assert status == 2
     assert f"{data}:2: has no text" in said["error"]["cause"]
     assert not (tmp_path / "run").exists()

@@ -125,7 +125,9 @@ class Workbench:
                 output=folder / "trained",
                 workspace=folder / "work",
             )
-            resume = case.resumes and str(checkpoints.iteration(self.jobs[case.resumes].output, case.step))
+            resume = case.resumes and str(
+                checkpoints.iteration(self.jobs[case.resumes].output, case.step)
+            )
             listing.append(
                 {"workspace": str(folder / "work"), "resume": resume, "fault": case.fault}
             )
@@ -139,7 +141,9 @@ class Workbench:
         job = self.jobs[name]
         events = list(Follower(job.workspace).new())
         events += [Finished(rank=rank) for rank in range(job.layout.ranks)]
-        return Trained(job, checkpoints.progress_of(job), events, Launch("", 0, events, Path(os.devnull)))
+        return Trained(
+            job, checkpoints.progress_of(job), events, Launch("", 0, events, Path(os.devnull))
+        )
 
     def losses(self, name):
         return checkpoints.progress_of(self.jobs[name]).losses

@@ -173,7 +173,7 @@ def _table(path: Path) -> Rows:
         skipped, first = 0, file.readline()
         while first and (not first.strip(",;| \t\n") or first.startswith("sep=")):
             skipped, first = skipped + 1, file.readline()
-        delimiter = max("\t,;|" if _format(path) == ".tsv" else ",;\t|", key=first.count)
+        delimiter: str = max("\t,;|" if _format(path) == ".tsv" else ",;\t|", key=str(first).count)
         names = [name.strip() for name in next(csv.reader([first], delimiter=delimiter), [])]
         if repeated := {name for name in names if name and names.count(name) > 1}:
             yield f"{path}:{skipped + 1}", Unreadable(f"names the column {min(repeated)} twice")
@@ -204,7 +204,8 @@ def _parquet(path: Path) -> Rows:
 
     reader: Any = parquet.ParquetFile(path)
     with reader:
-        rows = (row for batch in reader.iter_batches(batch_size=256) for row in batch.to_pylist())
+        batches: Iterator[Any] = reader.iter_batches(batch_size=256)
+        rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, start=1):
             yield f"{path}, row {number}", row
 

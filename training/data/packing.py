@@ -76,7 +76,7 @@ def _windows(starts: Array, sizes: Array, length: int, *, packing: bool) -> tupl
     """Put documents end to end, or each at a sequence's start, and cut wherever a sequence ends."""
     room = sizes if packing else -(-sizes // length) * length
     places = np.cumsum(room) - room
-    windows = np.arange(0, room.sum(), length)
+    windows = np.arange(0, int(room.sum()), length)
     cuts = np.union1d(places, windows)
     owner = np.searchsorted(places, cuts, side="right") - 1
     within = cuts - places[owner]

@@ -33,7 +33,7 @@ def transformer_settings(
 ) -> dict[str, Any]:
     """Return the fields of `TransformerConfig` that training sets. `megatron.*` wins over them."""
     parallel, train = profile.parallel, profile.train
-    settings = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
+    settings: dict[str, Any] = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
     settings |= _RECOMPUTE[parallel.recompute]
     if ends := stage_ends(model, profile, layout):
         settings["num_layers_in_first_pipeline_stage"] = ends[0]

@@ -6,6 +6,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def start_added_tokens(chunk: Any, added: Sequence[int], known: int) -> None:
         first = parallel_state.get_tensor_model_parallel_rank() * len(table)
         tokens = torch.arange(first, first + len(table), device=table.device)
         total = table[tokens < known].sum(dim=0, dtype=torch.float64)
-        dist.all_reduce(total, group=parallel_state.get_tensor_model_parallel_group())
+        dist.all_reduce(total, group=chunk.tp_group)
         table[torch.isin(tokens, tokens.new_tensor(added))] = (total / known).to(table.dtype)
 
 
@@ -82,7 +83,7 @@ class OptimizerState:
         loader.fill([piece for state in described for piece in self._slices(state)])
         for part, state in zip(self._parts, described, strict=True):
             if isinstance(part, DistributedOptimizer):
-                filled = dict_list_map_outplace(lambda piece: piece.data, state["param_state"])
+                filled: Any = dict_list_map_outplace(attrgetter("data"), state["param_state"])
                 part.load_parameter_state_from_fully_reshardable(filled)
         # Again, because the distributed optimizer has made all its counters one tensor.
         self._count(steps)
@@ -108,7 +109,7 @@ class OptimizerState:
 
     def _slices(self, state: Any) -> list[Any]:
         """Return views of a description's tensors, under keys that no layout changes."""
-        views = [value for value in nested_values(state) if hasattr(value, "replica_id")]
+        views: Any = [value for value in nested_values(state) if hasattr(value, "replica_id")]
         apply_factories(views)
         master = _MASTER if self._has_master else ""
         return [
