@@ -18,6 +18,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 from torch import Tensor, nn
 
 from ..architecture import Architecture, Model
+from ..layouts import end_stages
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 
@@ -80,14 +81,29 @@ def transformer_config(
         "use_cpu_initialization": not torch.cuda.is_available(),
         "perform_initialization": False,
     }
+    stages = arguments["pipeline_model_parallel_size"]
+    if model.num_layers % stages and (ends := end_stages(model.num_layers, stages)):
+        arguments["num_layers_in_first_pipeline_stage"] = ends[0]
+        arguments["num_layers_in_last_pipeline_stage"] = ends[1]
     kind: Any = MLATransformerConfig if model.multi_latent_attention else TransformerConfig
     config = kind(**{**arguments, **(overrides or {})})
     vars(config).update(model.yarn_attributes())
     return config
 
 
-def build_chunks(model: Architecture, config: Any, **arguments: Any) -> list[GPTModel]:
-    """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded."""
+def build_chunks(
+    model: Architecture, config: Any, *, fused_attention: bool = False, **arguments: Any
+) -> list[GPTModel]:
+    """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded.
+
+    Args:
+        model: What to build.
+        config: From `transformer_config`. With `transformer_impl="transformer_engine"` among its
+            overrides, the layers are Transformer Engine's.
+        fused_attention: Use `attention.FusedAttention`. The local layers get it unasked under
+            context parallelism, which their own attention lacks.
+        **arguments: Further arguments of `GPTModel`.
+    """
     adapt_to_cpu()
     tp = config.tensor_model_parallel_size
     padded = -(-model.vocab_size // tp) * tp
@@ -97,7 +113,7 @@ def build_chunks(model: Architecture, config: Any, **arguments: Any) -> list[GPT
     for stage in range(stages) if stages else [None]:
         chunk: Any = GPTModel(
             config,
-            block_spec(config, model, stage),
+            block_spec(config, model, stage, fused_attention=fused_attention),
             **arguments,
             pre_process=parallel_state.is_pipeline_first_stage(False, stage),
             post_process=parallel_state.is_pipeline_last_stage(False, stage),

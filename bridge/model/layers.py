@@ -17,6 +17,8 @@ from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .attention import share_rotary_key
+
 
 class Norm(nn.Module):
     """A norm that, unlike the local one, may be zero-centred and may run on a sequence's slice."""
@@ -55,14 +57,20 @@ def with_post_norm(linear: type) -> type:
         def __init__(self, inputs: int, outputs: int, *, config: Any, **kwargs: Any) -> None:
             super().__init__(inputs, outputs, config=config, **kwargs)
             self.post_layernorm = Norm(config, outputs, config.layernorm_epsilon)
+            #: What a forward hook is to a plain linear: it sees the output before the norm does.
+            self.hook_before_norm: Callable[..., Any] | None = None
 
         def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
             output, bias = super().forward(hidden)
+            if self.hook_before_norm:
+                output, bias = self.hook_before_norm(self, (hidden,), (output, bias))
             return self.post_layernorm(output if bias is None else output + bias), None
 
         def sharded_state_dict(self, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
             norm = f"{prefix}post_layernorm."
-            own = sharded_state_dict_default(self.post_layernorm, norm, *args, **kwargs)
+            own = sharded_state_dict_default(
+                self.post_layernorm, norm, *args, **kwargs | {"tp_group": self.tp_group}
+            )
             return super().sharded_state_dict(prefix, *args, **kwargs) | own
 
     return PostNormLinear
@@ -84,6 +92,11 @@ def with_own_output(linear: type) -> type:
     """Copy a linear's output. An expert adds its bias in place, which a view forbids."""
 
     class CopyingLinear(linear):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            # Its gradient is summed among the expert's replicas. Marked, it would be summed twice.
+            vars(self.bias)["sequence_parallel"] = False
+
         def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
             output, bias = super().forward(hidden)
             return output.clone(), bias
@@ -124,6 +137,10 @@ class LatentCoreAttention(DotProductAttention):
     def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
         # The width of the output follows from `kv_channels`, which is the values' width here.
         super().__init__(*args, **kwargs)
+
+    def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Attend."""
+        return super().forward(query, share_rotary_key(key, self.config), *args, **kwargs)
 
 
 class SigmoidRouter(TopKRouter):
