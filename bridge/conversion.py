@@ -16,7 +16,7 @@ import numpy as np
 from ..profiles.errors import EnvironmentFailure
 from .boxes import Box, shape_of
 from .formats.chunks import chunk_bytes
-from .staging import Staging, write_file, writing
+from .staging import Staging, check_destination, write_file, writing
 from .tensors import BLOCK_BYTES, DTYPES, TensorStore, blocks
 
 #: Told of each further run of bytes that is done.
@@ -137,6 +137,8 @@ class Conversion:
             finally:
                 stop.set()
                 pool.shutdown(cancel_futures=True)
+            if pending:  # Something else may have taken the name in the meantime.
+                check_destination(self.staging.destination, force=force)
             return self.publish()
 
     @contextmanager

@@ -115,5 +115,5 @@ def weight_behind(plan: Plan, name: str) -> Weight:
 
 def recheck_command(model: str, checkpoint: Path, profile: Profile) -> str:
     """Return the command that repeats a verification, with the settings that bear on it."""
-    sections = ("convert.", "verify.", "parallel.")
+    sections = ("convert.", "verify.", "parallel.", "machine.", "train.layers")
     return shlex.join(["megaferry", "verify", model, str(checkpoint), *profile.flags(sections)])

@@ -1,6 +1,7 @@
 """Run the verification gates. All of them run, whatever the others find."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,8 @@ from .running.reference import ReferenceFailure
 from .subject import RECONVERT, Subject
 
 _log = logging.getLogger(__name__)
+# Transformer Engine would multiply fp32 with ten bits of precision, whatever torch is told.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Findings:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..architecture import Architecture
 from .coverage import Fate, unmapped
-from .fields import MOST_LAYERS, Config, Field, Settings
+from .fields import FULL, MOST_LAYERS, Config, Field, Settings
 from .rules import Forms
 
 
@@ -93,6 +93,13 @@ class Family:
             settings |= produced
             reason = ", ".join(produced) or "this value needs no setting"
             fates |= {name: Fate(name, "mapped", reason) for name in mapped.names}
+
+        # transformers writes this list into some configs whose family does not read it.
+        types = entries.get("layer_types")
+        if "window_size" not in settings and types == [FULL] * min(
+            settings.get("num_layers", 0), MOST_LAYERS
+        ):
+            fates.setdefault("layer_types", Fate("layer_types", "mapped", "no layer has a window"))
 
         model = None
         if not any(fate.fate == "refused" for fate in fates.values()):

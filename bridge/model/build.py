@@ -92,7 +92,12 @@ def transformer_config(
 
 
 def build_chunks(
-    model: Architecture, config: Any, *, fused_attention: bool = False, **arguments: Any
+    model: Architecture,
+    config: Any,
+    *,
+    fused_attention: bool = False,
+    on: torch.device | None = None,
+    **arguments: Any,
 ) -> list[GPTModel]:
     """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded.
 
@@ -102,6 +107,7 @@ def build_chunks(
             overrides, the layers are Transformer Engine's.
         fused_attention: Use `attention.FusedAttention`. The local layers get it unasked under
             context parallelism, which their own attention lacks.
+        on: Where it lives, if not on this rank's device.
         **arguments: Further arguments of `GPTModel`.
     """
     adapt_to_cpu()
@@ -124,7 +130,7 @@ def build_chunks(
                 partial(_mask_padding, model.vocab_size, padded)
             )
         # The local norms are made in fp32, and on the CPU, whatever the config says.
-        chunks.append(chunk.to(device(), config.params_dtype))
+        chunks.append(chunk.to(on or device(), config.params_dtype))
         keep_router_bias_wide(chunk)
     return chunks
 

@@ -12,7 +12,9 @@ import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.moe.router import TopKRouter
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 from torch.nn import functional
@@ -141,6 +143,13 @@ class LatentCoreAttention(DotProductAttention):
     def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Attend."""
         return super().forward(query, share_rotary_key(key, self.config), *args, **kwargs)
+
+
+class FullQueryAttention(MLASelfAttention):
+    """Latent attention whose queries are not latent. Megatron would insist on a norm for them."""
+
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        return vars(submodules) | {"q_layernorm": IdentityOp}
 
 
 class SigmoidRouter(TopKRouter):

@@ -145,8 +145,6 @@ def _mend_local_layers(layer: Any, model: Architecture, number: int) -> None:
             return layers.Norm(config, hidden_size, epsilon)
 
         attention.q_layernorm = attention.kv_layernorm = latent_norm
-    if model.multi_latent_attention and not model.q_lora_rank:
-        attention.q_layernorm = IdentityOp
     if model.has_experts(number) and model.add_bias_linear:
         mlp.experts = _with_submodules(mlp.experts)
         expert = mlp.experts.keywords["submodules"]
@@ -155,6 +153,8 @@ def _mend_local_layers(layer: Any, model: Architecture, number: int) -> None:
 
 def _add_own_layers(layer: Any, model: Architecture, number: int) -> None:
     attention, mlp = layer.self_attention.submodules, layer.mlp.keywords["submodules"]
+    if model.multi_latent_attention and not model.q_lora_rank:
+        layer.self_attention.module = layers.FullQueryAttention
     if model.attention_output_bias:
         attention.linear_proj = layers.with_bias(attention.linear_proj)
     if model.post_norms:

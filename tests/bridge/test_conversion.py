@@ -160,6 +160,17 @@ def test_destination_is_replaced_only_by_force_and_never_overlaps_the_source(lla
     ]
 
 
+def test_folder_that_appears_during_the_conversion_is_not_replaced(llama, tmp_path):
+    def intrude(_count):
+        (tmp_path / "ckpt").mkdir(exist_ok=True)
+        (tmp_path / "ckpt/mine.txt").write_text("mine")
+
+    conversion = prepare_import(llama, tmp_path / "ckpt", Profile().convert, force=False)
+    with pytest.raises(InputError, match="exists already"):
+        conversion.run(progress=intrude)
+    assert files_in(tmp_path / "ckpt") == {"mine.txt": b"mine"}
+
+
 def test_bytes_do_not_depend_on_the_number_of_workers(llama, tmp_path):
     for workers in (1, 7):
         run("import", llama, tmp_path / str(workers), "--set", f"convert.workers={workers}")

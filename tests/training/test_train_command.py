@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import tiny_model
 from workbench import write_lines
 
 from megaferry.bridge import hub
@@ -21,6 +20,7 @@ from megaferry.training.run import train
 from megaferry.validation.adapters import with_adapter
 from megaferry.validation.evidence import judged
 from megaferry.validation.subject import Subject
+from tiny import tiny_model
 
 DORA = {
     "train.recipe": "dora",

@@ -101,7 +101,7 @@ def test_one_layer_at_a_time_gives_the_same_figures(family, tmp_path):
     assert "run one layer at a time from disk" in gate(streamed, "logits").notes
     assert "GiB" in gate(streamed, "gradients").reason
 
-    edit_tensors(both[0], lambda t: t["model.layers.2.self_attn.o_proj.weight"].mul_(2))
+    edit_tensors(both[0], lambda t: t["model.layers.2.self_attn.o_proj.weight"].neg_())
     assert first_case(verified(*both, "verify.memory=1KB"), "logits").location.layer == 2
 
 
@@ -208,12 +208,26 @@ def test_tokenizer_gate_names_what_changed(file, old, new, aspect, tmp_path):
     ("family", "layout"),
     [
         ("mixtral", "parallel.tp=2"),
-        pytest.param("gemma3_text", "parallel.pp=2", marks=pytest.mark.slow),
+        pytest.param("gemma3_text", "parallel.cp=2", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "parallel.tp=2", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "parallel.cp=2", marks=pytest.mark.slow),
+        pytest.param("granitemoe", "parallel.pp=3", marks=pytest.mark.slow),
         pytest.param("deepseek_v3", "parallel.ep=2", marks=pytest.mark.slow),
     ],
 )
 def test_parallel_gate_passes_on_real_ranks(family, layout, tmp_path):
     assert_passes(verified(*imported(tmp_path, family), layout), ["parallel"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("streamed", [[], ["verify.memory=1KB"]])
+@pytest.mark.parametrize("layers", ["local", "te"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_correct_checkpoint_passes_on_a_gpu(family, layers, streamed, tmp_path):
+    if layers == "te":
+        pytest.importorskip("transformer_engine")
+    evidence = verified(*imported(tmp_path, family), f"train.layers={layers}", *streamed)
+    assert_passes(evidence, ALWAYS[:-1])
 
 
 def test_parallel_gate_names_the_rank_that_differs(tmp_path):

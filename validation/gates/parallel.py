@@ -1,5 +1,6 @@
 """The `parallel` gate: the same logits at the layout that the user will train at."""
 
+import shutil
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -25,6 +26,8 @@ def check(subject: Subject) -> Findings:
     # Replicas add nothing, beyond those that share the experts out.
     layout = replace(layout, dp=min(layout.dp, layout.ep))
     on_cpu = not torch.cuda.is_available()
+    if not on_cpu and layout.ranks > torch.cuda.device_count():
+        return skipped("parallel", f"its {layout.ranks} ranks need more GPUs than this machine has")
     if on_cpu and memory.needed(subject, memory.FORWARD * layout.dp * layout.cp) > memory.available(
         subject
     ):
@@ -35,13 +38,13 @@ def check(subject: Subject) -> Findings:
     expected = Expectation([probe.shortened(len(probe.ids) // unit * unit)])
     with torch.no_grad(), open_reference(subject) as reference:
         reference.run_with_twins(expected)
-    with tempfile.TemporaryDirectory(prefix="megaferry-parallel-") as folder:
-        workspace = Path(folder)
-        sharded.write_job(workspace, subject, layout, expected)
-        ended = launch(sharded.__name__, workspace, layout.ranks)
-        log = ended.log.read_text(errors="replace")[-2000:]
-        ended.check()
-        differences = sharded.read_differences(workspace)
+    # It stays if the ranks fail, because the error points to their log.
+    workspace = Path(tempfile.mkdtemp(prefix="megaferry-parallel-"))
+    sharded.write_job(workspace, subject, layout, expected)
+    ended = launch(sharded.__name__, workspace, layout.ranks).check()
+    log = ended.log.read_text(errors="replace")[-2000:]
+    differences = sharded.read_differences(workspace)
+    shutil.rmtree(workspace)
 
     limit = float(expected.logit_limit()[0])
     cases = [

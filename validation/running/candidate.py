@@ -4,7 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -19,13 +19,13 @@ from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.tensors import PRECISIONS
 from ...bridge.weights import ROUTER_BIAS
 from ...profiles.errors import InputError
+from ...training.job import uses_engine
 from ..subject import Subject
 from . import memory
+from .on_demand import Fill, load_on_demand
 from .probes import Probe
 from .routing import Routing
 from .trace import EMBEDDING, FINAL_NORM, OUTPUT, Expectation, Tap, Trace
-
-type _Fill = Callable[[Sequence[Any]], None]
 
 
 class Candidate:
@@ -94,7 +94,7 @@ def _try_experts(trace: Trace, layer: int, inputs: Tensor, mlp: Any, *_: Any) ->
     trace.experts[layer] = (inputs, outputs.cpu())
 
 
-def fillable(subject: Subject, chunks: Sequence[nn.Module]) -> tuple[list[Any], _Fill]:
+def fillable(subject: Subject, chunks: Sequence[nn.Module]) -> tuple[list[Any], Fill]:
     """Return a model's slices, and the function that loads any of them from the checkpoint."""
     checkpoint, plan = subject.checkpoint, subject.own_plan
     found = checkpoint.find(plan)
@@ -114,7 +114,7 @@ def fillable(subject: Subject, chunks: Sequence[nn.Module]) -> tuple[list[Any], 
 
 
 @torch.no_grad()
-def _fill_and_round(fill: _Fill, dtype: torch.dtype, slices: Sequence[Any]) -> None:
+def _fill_and_round(fill: Fill, dtype: torch.dtype, slices: Sequence[Any]) -> None:
     """Repeat a declared cast, so that both sides have it whichever was written with it."""
     fill(slices)
     for piece in slices:
@@ -122,15 +122,26 @@ def _fill_and_round(fill: _Fill, dtype: torch.dtype, slices: Sequence[Any]) -> N
             piece.data.copy_(piece.data.to(dtype))
 
 
+def config_for(subject: Subject, dtype: torch.dtype, **overrides: Any) -> Any:
+    """Return the checkpoint's `TransformerConfig`, with the layers that training would use."""
+    if torch.cuda.is_available() and uses_engine(subject.model, subject.profile):
+        overrides["transformer_impl"] = "transformer_engine"
+    return transformer_config(subject.model, dtype, overrides)
+
+
 @contextmanager
 def open_candidate(subject: Subject, dtype: torch.dtype = torch.float32) -> Generator[Candidate]:
     """Build the checkpoint's model and load it: whole, or each layer as its turn comes."""
     with single_rank():
-        (model,) = build_chunks(subject.model, transformer_config(subject.model, dtype))
+        streams = memory.must_stream(subject)
+        # Host memory that is never written to costs nothing, so a streamed model is built there.
+        config = config_for(subject, dtype, **({"use_cpu_initialization": True} if streams else {}))
+        (model,) = build_chunks(subject.model, config, on=torch.device("cpu") if streams else None)
         slices, fill = fillable(subject, [model])
-        if memory.must_stream(subject):
-            slices = _load_on_demand(model, slices, fill)
-        fill(slices)
+        if streams:
+            load_on_demand(model, slices, fill)
+        else:
+            fill(slices)
         candidate = Candidate(model.eval())
         try:
             yield candidate
@@ -138,32 +149,3 @@ def open_candidate(subject: Subject, dtype: torch.dtype = torch.float32) -> Gene
             vars(candidate).clear()
             del model, slices, fill
             memory.release(subject)
-
-
-def _load_on_demand(model: Any, slices: list[Any], fill: _Fill) -> list[Any]:
-    """Make the large modules hold their weights only while they run. Return the other slices."""
-    ends = (
-        [] if model.share_embeddings_and_output_weights else [model.embedding, model.output_layer]
-    )
-    for module in (*model.decoder.layers, *ends):
-        storages = {
-            p.untyped_storage().data_ptr(): p.untyped_storage() for p in module.parameters()
-        }
-        is_own = [piece.data.untyped_storage().data_ptr() in storages for piece in slices]
-        own = [piece for piece, mine in zip(slices, is_own, strict=True) if mine]
-        slices = [piece for piece, mine in zip(slices, is_own, strict=True) if not mine]
-        sizes = [(storage, storage.nbytes()) for storage in storages.values()]
-        module.register_forward_pre_hook(partial(_load, sizes, own, fill))
-        module.register_forward_hook(partial(_unload, sizes))
-    return slices
-
-
-def _load(sizes: list[tuple[Any, int]], slices: list[Any], fill: _Fill, *_: Any) -> None:
-    for storage, size in sizes:
-        storage.resize_(size)
-    fill(slices)
-
-
-def _unload(sizes: list[tuple[Any, int]], *_: Any) -> None:
-    for storage, _size in sizes:
-        storage.resize_(0)

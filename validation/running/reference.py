@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ import transformers
 from torch import Tensor, nn
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from ...bridge.formats.quantized import MXFP4
+from ...bridge.formats.quantized import BlockFP8
 from ...bridge.model.build import device
 from ...bridge.tensors import PRECISIONS
 from ...profiles.errors import InputError
 from ..subject import Subject
 from . import memory
+from .partial_blocks import has_partial_blocks, write_dequantized
 from .probes import Probe
 from .trace import (
     EMBEDDING,
@@ -137,22 +139,29 @@ def _on_experts(expected: Expectation, layer: int, module: Any, args: Any) -> An
 @contextmanager
 def open_reference(subject: Subject, dtype: torch.dtype = torch.float32) -> Generator[Reference]:
     """Load the source with transformers, from disk layer by layer where it does not fit."""
-    source, options = subject.source, dict[str, Any]()
-    # A declared lossy step is repeated by transformers' own code, so only rounding noise remains.
-    rounding = subject.profile.convert.dtype
-    stored = getattr(torch, PRECISIONS[rounding]) if rounding else dtype
-    if quantization := source.config.quantization:
-        mxfp4 = isinstance(quantization, MXFP4)
-        kind = Mxfp4Config if mxfp4 else FineGrainedFP8Config
-        options["quantization_config"], stored = kind(dequantize=True), torch.bfloat16
+    source, folder, options = subject.source, subject.source.location.folder, dict[str, Any]()
+    # A declared lossy step is repeated here, without the bridge, so only rounding noise remains.
+    rounding, quantization = subject.profile.convert.dtype, source.config.quantization
+    stored = (
+        torch.bfloat16
+        if quantization
+        else getattr(torch, PRECISIONS[rounding])
+        if rounding
+        else dtype
+    )
     with tempfile.TemporaryDirectory(prefix="megaferry-offload-") as offload:
+        if isinstance(quantization, BlockFP8) and has_partial_blocks(source, quantization):
+            folder = write_dequantized(source, quantization, Path(offload) / "dequantized")
+        elif quantization:
+            kind = FineGrainedFP8Config if isinstance(quantization, BlockFP8) else Mxfp4Config
+            options["quantization_config"] = kind(dequantize=True)
         if memory.must_stream(subject):
             # With next to no room granted, every layer stays on disk until its turn.
             room: dict[Any, int] = {device().index: 1} if device().type == "cuda" else {}
             options |= {"max_memory": room | {"cpu": 1}, "offload_folder": offload}
         try:
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                source.location.folder,
+                folder,
                 dtype=stored,
                 device_map="auto" if "max_memory" in options else {"": device()},
                 attn_implementation="eager",

@@ -66,7 +66,9 @@ class Routing:
         if not (at_first := differing(result[1])).any():
             return result
         limit = expected.limit(Tap(layer, "self_attention")).to(scores.device)[:, None]
-        most = limit * scores.detach().abs().amax(dim=-1, keepdim=True) * (wanted * 2 - 1)
+        # A sigmoid rounds scores near zero as coarsely as those near one.
+        size = scores.detach().abs().amax(dim=-1, keepdim=True).clamp_min(1)
+        most = limit * size * (wanted * 2 - 1)
         push, unsettled = torch.zeros_like(scores), at_first
         for doubling in range(-_DOUBLINGS, 1):
             push = torch.where(unsettled, most * 2.0**doubling, push)

@@ -4,34 +4,44 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false
 
-import pickle
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from ...bridge.layouts import Layout
-from ...bridge.model.build import build_chunks, device, start_parallel_state, transformer_config
+from ...bridge import hub
+from ...bridge.checkpoint import open_checkpoint
+from ...bridge.layouts import Layout, expert_tp
+from ...bridge.model.attention import own_positions
+from ...bridge.model.build import build_chunks, device, start_parallel_state
+from ...bridge.source import open_source
+from ...profiles.settings import Profile
 from ...training.process import as_rank
 from ..subject import Subject
-from .candidate import fillable
+from .candidate import config_for, fillable
 from .routing import Routing
 from .trace import OUTPUT, Expectation, largest_difference
 
+_JOB = "job.pt"
+
 
 class _Job(NamedTuple):
-    subject: Subject
+    source: Path
+    checkpoint: Path
+    profile: Profile
     layout: Layout
     expected: Expectation
 
 
 def write_job(workspace: Path, subject: Subject, layout: Layout, expected: Expectation) -> None:
     """Hand the ranks their work, in a folder that only this user can write to."""
-    (workspace / "job.pickle").write_bytes(pickle.dumps((subject, layout, expected)))
+    sides = (subject.source.location.folder, subject.checkpoint.folder)
+    torch.save((*sides, subject.profile, layout, expected), workspace / _JOB)
 
 
 def read_differences(workspace: Path) -> dict[int, float]:
@@ -41,24 +51,31 @@ def read_differences(workspace: Path) -> dict[int, float]:
 
 @torch.no_grad()
 def _compare(job: _Job, workspace: Path, rank: int) -> None:
-    layout, expected, model = job.layout, job.expected, job.subject.model
+    source = open_source(hub.locate(job.source), job.profile.convert)
+    subject = Subject(source, open_checkpoint(job.checkpoint), job.profile, "")
+    layout, expected, model = job.layout, job.expected, subject.model
     start_parallel_state(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=expert_tp(model, layout),
     )
-    (chunk,) = build_chunks(model, transformer_config(model, torch.float32), parallel_output=False)
-    slices, fill = fillable(job.subject, [chunk])
+    (chunk,) = build_chunks(model, config_for(subject, torch.float32), parallel_output=False)
+    slices, fill = fillable(subject, [chunk])
     fill(slices)
-    (probe,), wanted = expected.probes, expected.trace.streams[OUTPUT]
+
+    (probe,), trace = expected.probes, expected.trace
+    own = own_positions(len(probe.ids), layout.cp, parallel_state.get_context_parallel_rank())
+    trace.routes = {layer: routes[:, own] for layer, routes in trace.routes.items()}
+    wanted = trace.streams[OUTPUT][:, own]
 
     def report(logits: Tensor, **_: object) -> None:
         difference = largest_difference(logits[..., : wanted.shape[-1]].cpu(), wanted)
         (workspace / f"{rank}.diff").write_text(repr(float(difference)))
 
     def forward(_batches: Iterator[None], stage: Any) -> tuple[Tensor, Any]:
-        ids, positions = probe.ids[None].to(device()), probe.positions[None].to(device())
+        ids, positions = (values[None, own].to(device()) for values in (probe.ids, probe.positions))
         return stage(ids, positions, attention_mask=None), report
 
     with Routing().following(chunk.eval(), expected):
@@ -77,4 +94,4 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     with as_rank(folder) as own_rank:
-        _compare(_Job(*pickle.loads((folder / "job.pickle").read_bytes())), folder, own_rank)
+        _compare(_Job(*torch.load(folder / _JOB, weights_only=False)), folder, own_rank)

@@ -81,6 +81,10 @@ def test_what_cannot_be_expressed_is_refused_by_name(entries, named):
         _ = mapped(**entries).architecture
 
 
+def test_layer_types_without_a_window_change_nothing():
+    assert mapped(layer_types=["full_attention"] * 32).architecture == mapped().architecture
+
+
 def test_all_refusals_come_at_once():
     with pytest.raises(InputError, match=r"(?s)hidden_act.*rope_scaling.*logit_scale"):
         _ = mapped(hidden_act="mish", rope_scaling={"type": "dynamic"}, logit_scale=2).architecture
