@@ -4,7 +4,7 @@ BIN := .venv/bin
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-full lint format install
+.PHONY: run test test-full test-gpu lint format install
 
 run: install
 	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
@@ -14,6 +14,10 @@ test: lint
 
 test-full: lint
 	$(BIN)/pytest
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/training.py --profile gpu --set train.seq_len=2048 --set train.global_batch=8
 
 lint: install
 	$(BIN)/ruff format --check .

@@ -1,10 +1,18 @@
 """Reach Prefect before a flow starts, so that its absence is a message and not a traceback."""
 
+import atexit
+import os
 import re
+import subprocess
+import sys
+from contextlib import suppress
 
 from prefect.client.orchestration import get_client
 
 from ..profiles.errors import EnvironmentFailure
+
+# Its input ends when this process does, however that happens.
+_WATCHDOG = "import signal, sys; sys.stdin.read(); signal.pidfd_send_signal(int(sys.argv[1]), 9)"
 
 
 def reach_prefect() -> None:
@@ -18,3 +26,25 @@ def reach_prefect() -> None:
             f"cannot reach Prefect: {reason}",
             "Check PREFECT_API_URL, or unset it to use the embedded server.",
         ) from error
+    _tie_embedded_server()
+
+
+def _tie_embedded_server() -> None:
+    """End the embedded server with this process even after SIGKILL, which Prefect cannot see."""
+    embedded = sys.modules.get("prefect.server.api.server")
+    if not (server := embedded and embedded.SubprocessASGIServer().server_process):
+        return
+    with suppress(OSError):  # A kernel without pidfd.
+        handle = os.pidfd_open(server.pid)
+        command = [sys.executable, "-I", "-c", _WATCHDOG, str(handle)]
+        watchdog = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[handle],
+            start_new_session=True,
+        )
+        os.close(handle)
+        atexit.register(watchdog.wait)
+        atexit.register(watchdog.kill)

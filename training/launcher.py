@@ -185,14 +185,25 @@ def _follow(
 
 @contextmanager
 def _passing_sigterm(process: subprocess.Popen[bytes]) -> Generator[None]:
+    """Hand SIGTERM to the ranks, and let it reach this process only once they have saved."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda _number, _frame: process.terminate())
+    received = threading.Event()
+
+    def pass_on(*_: object) -> None:
+        # A second one would cut the launcher's wait for the ranks short.
+        if not received.is_set():
+            received.set()
+            process.terminate()
+
+    before = signal.signal(signal.SIGTERM, pass_on)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+    if received.is_set():
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

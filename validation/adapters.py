@@ -73,6 +73,10 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
     config = transformers.AutoConfig.from_pretrained(source.location.folder)
     with torch.device("meta"):
         hollow = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for module in hollow.modules():
+        # peft puts an adapter on its linear's device. These are on the CPU, and take no memory.
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.zeros(()).expand(parameter.shape), False))
     model: Any = peft.PeftModel.from_pretrained(
         hollow, adapter, low_cpu_mem_usage=True, torch_device="cpu"
     )

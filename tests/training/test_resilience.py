@@ -272,8 +272,9 @@ def test_the_flow_resumes_after_sigterm_and_after_being_killed(ran, tmp_path):
 
     status, said = interrupt(2, signal.SIGTERM)
     last = [event.step for event in follower.new() if isinstance(event, Step)] or [2]
-    assert status == 3
-    assert f"told to stop, with {last[-1]} of 24 steps saved" in said
+    assert status == 128 + signal.SIGTERM
+    assert f"saved step {last[-1]}" in said
+    assert open_checkpoint(out / "trained").folder.name == f"iter_{last[-1]:07d}"
     assert interrupt(14, signal.SIGKILL)[0] == -signal.SIGKILL
 
     evidence = json.loads(subprocess.check_output([*command, *settings, "--json"]))

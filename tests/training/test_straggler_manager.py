@@ -119,4 +119,7 @@ def test_nvrx_is_found_under_either_of_its_paths(monkeypatch, name):
     spec = importlib.util.spec_from_file_location(name, source)
     monkeypatch.setitem(sys.modules, name, module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
-    assert stragglers._import_nvrx().reporting.ReportGenerator.__module__ == f"{name}.reporting"
+    found = stragglers._import_nvrx()
+    for loaded in [module for module in sys.modules if module.startswith(f"{name}.")]:
+        del sys.modules[loaded]
+    assert found.reporting.ReportGenerator.__module__ == f"{name}.reporting"

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from ...bridge.layouts import Layout
+from ...bridge.layouts import Layout, expert_tp
+from ...bridge.model.attention import own_positions
 from ...bridge.model.build import build_chunks, device, start_parallel_state, transformer_config
 from ...training.process import as_rank
 from ..subject import Subject
@@ -47,18 +49,21 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
         pipeline_model_parallel_size=layout.pp,
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=expert_tp(model, layout),
     )
     (chunk,) = build_chunks(model, transformer_config(model, torch.float32), parallel_output=False)
     slices, fill = fillable(job.subject, [chunk])
     fill(slices)
     (probe,), wanted = expected.probes, expected.trace.streams[OUTPUT]
+    own = own_positions(len(probe.ids), layout.cp, parallel_state.get_context_parallel_rank())
+    wanted = wanted[:, own]
 
     def report(logits: Tensor, **_: object) -> None:
         difference = largest_difference(logits[..., : wanted.shape[-1]].cpu(), wanted)
         (workspace / f"{rank}.diff").write_text(repr(float(difference)))
 
     def forward(_batches: Iterator[None], stage: Any) -> tuple[Tensor, Any]:
-        ids, positions = probe.ids[None].to(device()), probe.positions[None].to(device())
+        ids, positions = probe.ids[None, own].to(device()), probe.positions[None, own].to(device())
         return stage(ids, positions, attention_mask=None), report
 
     with Routing().following(chunk.eval(), expected):
