@@ -29,7 +29,7 @@ from megaferry.training.run import prepare
 
 type Stepper = Callable[[Batch, int], Any]
 
-_DEFAULTS = ["train.steps=9", "train.seq_len=128", "parallel.dp=1"]
+_DEFAULTS = ["train.steps=7", "train.seq_len=128", "train.global_batch=2", "parallel.dp=1"]
 _CHECKS = 200
 
 

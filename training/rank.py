@@ -1,5 +1,6 @@
 """The training loop of one rank: `torchrun -m megaferry.training.rank WORKSPACE`."""
 
+import gc
 import logging
 import math
 import sys
@@ -103,7 +104,10 @@ def main(workspace: Path) -> None:
                 f"{vitals.ranks} ranks were started for a layout of {job.layout.ranks}",
                 "Start as many, or prepare the job again with other parallel.* settings.",
             )
-        Trainer(job, rank, vitals).run()
+        trainer = Trainer(job, rank, vitals)
+        # A collection over all that was imported stalls one rank, and so all, for most of a second.
+        gc.freeze()
+        trainer.run()
 
 
 if __name__ == "__main__":

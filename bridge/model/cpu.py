@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -139,6 +140,17 @@ def _splits(tensor: Any, as_numpy: bool = False, record_stream: bool = False) ->
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _scale(_chunk: int, _flag: Any, tensors: list[list[torch.Tensor]], factor: float) -> None:
+    # utils.py, `local_multi_tensor_scale`, clips each gradient through a copy.
+    for source, target in zip(*tensors, strict=True):
+        torch.mul(source, factor, out=target)
+
+
+def _accumulate(inputs: torch.Tensor, gradients: torch.Tensor, total: torch.Tensor) -> None:
+    # layers.py needs Apex's kernel to add a weight's gradient to its buffer without a copy.
+    total.addmm_(gradients.T.float(), inputs.float())
+
+
 def _not_about_rng(record: logging.LogRecord) -> bool:
     # tensor_parallel/random.py warns of the very generator that now stands in for the GPU's.
     return "CPU RNG state changed" not in record.getMessage()
@@ -164,6 +176,13 @@ def adapt_to_cpu() -> None:
     # jit.py makes `@jit_fuser` torch.compile, which costs minutes and needs a C++ compiler.
     replace("torch._dynamo.config", "disable", True)
     replace("megatron.core.transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu", _splits)
+    replace("megatron.core.optimizer.clip_grads", "multi_tensor_scale_impl", _scale)
+    linears, kernels = (
+        "megatron.core.tensor_parallel.layers",
+        {"wgrad_gemm_accum_fp32": _accumulate},
+    )
+    replace(linears, "fused_weight_gradient_mlp_cuda", SimpleNamespace(**kernels))
+    replace(linears, "_grad_accum_fusion_available", True)
     # multi_latent_attention.py passes this to `isinstance` even without Transformer Engine.
     latent = "megatron.core.transformer.multi_latent_attention"
     if not isinstance(sys.modules[latent].QuantizedTensor, type):

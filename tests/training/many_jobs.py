@@ -1,5 +1,6 @@
 """A rank that runs many prepared jobs in turn, because importing Megatron takes longer than one."""
 
+import gc
 import json
 import shutil
 import sys
@@ -60,6 +61,7 @@ def _record(trainer, workspace):
 
 
 if __name__ == "__main__":
+    gc.freeze()
     with as_rank(Path(sys.argv[1])) as rank, Vitals() as vitals:
         for case in json.loads(Path(sys.argv[1], "cases.json").read_text()):
             job = Job.read(Path(case["workspace"]))

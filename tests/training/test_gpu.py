@@ -4,8 +4,9 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from tiny import tensors_in
 from workbench import Case, apart, plain_loop
+
+from tiny import tensors_in
 
 pytestmark = pytest.mark.gpu
 needs_engine = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs the extra te")

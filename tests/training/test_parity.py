@@ -89,7 +89,6 @@ TWO_RANKS = {
     "cp_experts": like("experts", CP | EP),
     "pp_sigmoid": like("sigmoid", PP),
     "tp_sigmoid": like("sigmoid", TP),
-    "tp_sinks": like("gpt_oss", TP),
     "cp_windows": like("gemma3_text", CP),
     "lora_tp": like("lora", TP | WHOLE_SEQUENCE),
     "lora_sp": like("lora", TP),
@@ -122,11 +121,11 @@ FOUR_RANKS = {
     "tp_ep": like("sigmoid", TP | EP),
     "dora_tp_pp": like("dora", TP | PP),
 }
-#: Every family, at the layouts that the quick cases try on a few.
+#: Every family with its tensors cut, and those with layers or positions of their own otherwise too.
 EVERY_FAMILY = {
-    f"{family}_{name}": like(family, layout)
-    for family in FAMILIES
-    for name, layout in {"all_tp": TP, "all_pp": PP, "all_cp": CP}.items()
+    **{f"{family}_at_tp": like(family, TP) for family in FAMILIES},
+    **{f"{family}_at_pp": like(family, PP) for family in ("gemma2", "qwen2", "granite")},
+    **{f"{family}_at_cp": like(family, CP) for family in ("gpt2", "gpt_oss", "deepseek_v3")},
 }
 
 
@@ -210,7 +209,7 @@ def test_four_ranks_give_the_losses_of_one(four, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY_FAMILY)
-def test_every_family_trains_at_every_layout(every_family, name):
+def test_every_family_gives_the_losses_of_one_rank(every_family, name):
     assert_same_run(every_family, name, EVERY_FAMILY[name][0])
 
 

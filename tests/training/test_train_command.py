@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import tiny_model
 from workbench import write_lines
 
 from megaferry.bridge import hub
@@ -21,6 +20,7 @@ from megaferry.training.run import train
 from megaferry.validation.adapters import with_adapter
 from megaferry.validation.evidence import judged
 from megaferry.validation.subject import Subject
+from tiny import tiny_model
 
 DORA = {
     "train.recipe": "dora",
@@ -117,7 +117,7 @@ def test_a_bad_row_is_named_before_anything_is_written(bench, tmp_path):
 
 
 def test_a_config_alone_is_pretrained_by_ranks_that_slurm_would_start(tmp_path):
-    """The rank's entry point, with nothing but the variables that srun sets. No tokenizer either."""
+    """The rank's entry point, with only the variables that srun sets, and no tokenizer."""
     tiny_model().config.save_pretrained(tmp_path / "config")
     settings = ["--set=train.init=random", "--set=train.lr=1e-2", "--set=parallel.dp=1"]
     status, said = megaferry(tmp_path / "config", "--out", tmp_path / "run", "--prepare", *settings)

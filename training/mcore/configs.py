@@ -35,6 +35,9 @@ def transformer_settings(
     parallel, train = profile.parallel, profile.train
     settings: dict[str, Any] = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
     settings |= _RECOMPUTE[parallel.recompute]
+    if not torch.cuda.is_available():
+        # On a GPU, the local linears would need Apex for this.
+        settings["gradient_accumulation_fusion"] = True
     if ends := stage_ends(model, profile, layout):
         settings["num_layers_in_first_pipeline_stage"] = ends[0]
         settings["num_layers_in_last_pipeline_stage"] = ends[1]
