@@ -12,6 +12,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from tokenizers import Tokenizer, models
 
 from megaferry.bridge.config import map_config
 from megaferry.bridge.conversion import batches
@@ -60,6 +61,11 @@ def write_model(config: dict[str, Any], folder: Path) -> None:
     weights, norms = pool.astype(ml_dtypes.bfloat16), (1 + pool).astype(ml_dtypes.bfloat16)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    # Megatron-Bridge converts no model without a tokenizer.
+    words = models.WordLevel({"<unk>": 0, "</s>": 1}, unk_token="<unk>")
+    Tokenizer(words).save(str(folder / "tokenizer.json"))
+    special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special))
     groups = list(batches(tensors, lambda name: tensors[name].nbytes, _FILE_BYTES))
     index: dict[str, str] = {}
     for number, names in enumerate(groups):

@@ -179,7 +179,9 @@ class Architecture(OwnLayers, Model, Yarn, LatentAttention, Experts, Layers):
     @property
     def needs_own_layers(self) -> bool:
         """Whether Megatron's stock layer specs would compute something else, or fail."""
-        return bool(self.own_layers()) or self.multi_latent_attention
+        # The stock local layers cannot build latent attention, or train experts that have biases.
+        biased_experts = self.num_moe_experts and self.add_bias_linear
+        return bool(self.own_layers() or self.multi_latent_attention or biased_experts)
 
     def has_experts(self, layer: int) -> bool:
         """Tell whether a layer's MLP is a mixture of experts."""

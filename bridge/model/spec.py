@@ -56,7 +56,7 @@ def layer_spec(config: Any, vp_stage: int | None = None, **settings: Any) -> Any
     transformer = config.transformer
     if not settings and LAYERS_VARIABLE in os.environ:
         settings = json.loads(os.environ[LAYERS_VARIABLE])
-    elif not settings and not transformer.multi_latent_attention:
+    elif not settings and not _may_need_no_settings(transformer):
         raise InputError(
             f"this layer spec needs {LAYERS_VARIABLE}",
             "`megaferry inspect MODEL` prints its value.",
@@ -81,6 +81,10 @@ def layer_spec(config: Any, vp_stage: int | None = None, **settings: Any) -> Any
     }
     model = Architecture.of(stated | own | {"max_sequence_length": config.seq_length})
     return block_spec(transformer, model, vp_stage)
+
+
+def _may_need_no_settings(config: Any) -> bool:
+    return config.multi_latent_attention or (config.num_moe_experts and config.add_bias_linear)
 
 
 def block_spec(

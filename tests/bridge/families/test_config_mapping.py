@@ -147,7 +147,7 @@ def test_inspect_gives_the_right_values_for_a_published_config(name, real_config
     entries = json.loads((real_configs / name / "config.json").read_text())
     assert {field["name"] for field in document["fields"]} >= entries.keys()
     assert all(field["reason"] for field in document["fields"])
-    needs_spec = name.startswith(("gemma", "deepseek"))
+    needs_spec = name.startswith(("gemma", "deepseek", "gpt-oss"))
     assert ("--spec" in document["megatron_lm"]["flags"]) == needs_spec
 
     entries = entries.get("text_config", entries)
