@@ -95,7 +95,8 @@ def test_cast_passes_only_once_it_is_declared(tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "mixtral"])
 def test_one_layer_at_a_time_gives_the_same_figures(family, tmp_path):
-    both = imported(tmp_path, family)
+    # Gemma scales its embeddings by the root of this width, which bf16 would round.
+    both = imported(tmp_path, family, dtype=torch.bfloat16, hidden_size=48)
     whole, streamed = verified(*both), verified(*both, "verify.memory=1KB")
     assert gate(streamed, "logits").metrics == gate(whole, "logits").metrics
     assert "run one layer at a time from disk" in gate(streamed, "logits").notes

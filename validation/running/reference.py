@@ -7,12 +7,14 @@
 import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
@@ -141,14 +143,7 @@ def open_reference(subject: Subject, dtype: torch.dtype = torch.float32) -> Gene
     """Load the source with transformers, from disk layer by layer where it does not fit."""
     source, folder, options = subject.source, subject.source.location.folder, dict[str, Any]()
     # A declared lossy step is repeated here, without the bridge, so only rounding noise remains.
-    rounding, quantization = subject.profile.convert.dtype, source.config.quantization
-    stored = (
-        torch.bfloat16
-        if quantization
-        else getattr(torch, PRECISIONS[rounding])
-        if rounding
-        else dtype
-    )
+    quantization, stored = source.config.quantization, _type_to_load(subject) or dtype
     with tempfile.TemporaryDirectory(prefix="megaferry-offload-") as offload:
         if isinstance(quantization, BlockFP8) and has_partial_blocks(source, quantization):
             folder = write_dequantized(source, quantization, Path(offload) / "dequantized")
@@ -185,8 +180,28 @@ def open_reference(subject: Subject, dtype: torch.dtype = torch.float32) -> Gene
             memory.release(subject)
 
 
-def _widen(model: nn.Module, dtype: torch.dtype) -> None:
-    """Cast the parameters but not the buffers, which hold RoPE's frequencies in fp32."""
+def _type_to_load(subject: Subject) -> torch.dtype | None:
+    """Return the type in which the weights are loaded before they are widened, if there is one."""
+    source, rounding = subject.source, subject.profile.convert.dtype
+    if source.config.quantization:
+        return torch.bfloat16
+    if rounding:
+        return getattr(torch, PRECISIONS[rounding])
+    # Asked for another type than the files have, transformers maps and casts them all at once.
+    types = {source.store.tensors[name].dtype for name in source.plan.hf}
+    return getattr(torch, types.pop()) if len(types) == 1 and memory.must_stream(subject) else None
+
+
+def _widen(model: Any, dtype: torch.dtype) -> None:
+    """Cast the parameters, and compute anew the constants that were rounded with them."""
+    with init_empty_weights(include_buffers=False):
+        fresh: Any = transformers.AutoModelForCausalLM.from_config(
+            deepcopy(model.config), dtype=dtype
+        )
+    saved = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name not in saved:
+            buffer.data = fresh.get_buffer(name).to(buffer.device)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.is_meta:
