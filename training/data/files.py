@@ -173,8 +173,9 @@ def _table(path: Path) -> Rows:
         skipped, first = 0, file.readline()
         while first and (not first.strip(",;| \t\n") or first.startswith("sep=")):
             skipped, first = skipped + 1, file.readline()
-        delimiter: str = max("\t,;|" if _format(path) == ".tsv" else ",;\t|", key=str(first).count)
-        names = [name.strip() for name in next(csv.reader([first], delimiter=delimiter), [])]
+        delimiter = max("\t,;|" if _format(path) == ".tsv" else ",;\t|", key=first.count)
+        header: list[str] = next(csv.reader([first], delimiter=delimiter), list[str]())
+        names = [name.strip() for name in header]
         if repeated := {name for name in names if name and names.count(name) > 1}:
             yield f"{path}:{skipped + 1}", Unreadable(f"names the column {min(repeated)} twice")
             return
