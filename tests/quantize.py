@@ -6,7 +6,7 @@ from tiny import edit_config, edit_tensors
 
 
 def to_fp8(folder, block=128):
-    """Give every block of every projection a scale of its own. Return what the weights stand for."""
+    """Give each block of each projection its own scale. Return what the weights stand for."""
     generator, expected = torch.Generator().manual_seed(0), {}
 
     def quantize(tensors):

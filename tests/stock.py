@@ -1,4 +1,4 @@
-"""Load a checkpoint as Megatron-Core's users do: with `dist_checkpointing.load`, and no leniency."""
+"""Load a checkpoint as Megatron-Core's users do: with a strict `dist_checkpointing.load`."""
 
 from pathlib import Path
 

@@ -207,7 +207,10 @@ def test_cast_on_export_is_declared_and_spares_the_router_bias(tmp_path):
 
 
 # A child's peak starts at its parent's, so a small process stands between pytest and the command.
-PEAK = "import os, sys; pid = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]); print(os.wait4(pid, 0)[2].ru_maxrss)"
+PEAK = """
+import os, sys
+print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)
+"""
 
 
 def peak_mib(*arguments):

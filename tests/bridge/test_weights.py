@@ -1,4 +1,4 @@
-"""The keys that Transformer Engine's layers ask for. It cannot run here, so they are spelled out."""
+"""The keys that Transformer Engine's layers ask for. It needs a GPU, so they are spelled out."""
 
 import pytest
 

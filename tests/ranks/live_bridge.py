@@ -1,4 +1,4 @@
-"""`AutoBridge` on sharded models: load in place, stream back, and save with Megatron-Core's `save`."""
+"""`AutoBridge` on sharded models: load in place, stream back, and save with Megatron-Core."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Live models on two real ranks, and the checkpoints that Megatron-Core's own `save` makes of them."""
+"""Live models on two real ranks, and what Megatron-Core's own `save` makes of them."""
 
 import shutil
 
