@@ -73,6 +73,7 @@ def test_mlflow_holds_the_evidence(first):
 
 def test_dependencies_make_no_noise_and_leave_nothing_in_the_current_folder(first):
     ours = ("starting", "download", "import", "verify", "train", "  ", "export")
+    ours += ("warning: rank",)  # On a busy machine, one may really be slow.
     assert [line for line in first.ran.stderr.splitlines() if not line.startswith(ours)] == []
     assert {path.name for path in first.folder.iterdir()} == {"source", "run"}
 

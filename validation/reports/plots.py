@@ -74,6 +74,8 @@ def _error_by_layer(errors: list[LayerError]) -> Figure:
         axes.plot(
             x(first), y(first), "o", mfc="none", mec=_FAULT, ms=13, mew=2, label="first fault"
         )
+    layers = range(0, end, math.ceil(end / 16))
+    axes.set_xticks([-0.75, *layers, end + 0.25], ["in", *map(str, layers), "out"])
     axes.set_yscale("log")
     axes.set_ylim(bottom=_EXACT / 3)
     decades = range(-7, math.ceil(math.log10(axes.get_ylim()[1])), 2)

@@ -14,7 +14,7 @@ QUESTIONS = {
     "tokenizer": "Are ids, chat template and stop tokens the same?",
     "logits": "Does Megatron-Core compute what transformers does?",
     "gradients": "Does it learn the same way?",
-    "parallel": "Does it at the layout you will train at?",
+    "parallel": "Is it the same at the layout you will train at?",
     "train": "Did every rank finish, with finite losses?",
     "stragglers": "Does any rank hold the others up?",
     "export": "Is the exported model the trained one?",
