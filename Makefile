@@ -4,13 +4,20 @@ BIN := .venv/bin
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-full test-gpu lint format install
+.PHONY: run test test-jobs test-libraries test-full test-gpu lint format install
 
 run: install
 	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(MAKE) --no-print-directory --jobs=2 --output-sync test-jobs test-libraries
+
+# The two halves of the quick tests, which take about equally long.
+test-jobs:
+	$(BIN)/pytest -m "not slow" tests/training tests/flows
+
+test-libraries:
+	$(BIN)/pytest -m "not slow" --ignore=tests/training --ignore=tests/flows
 
 test-full: lint
 	$(BIN)/pytest
