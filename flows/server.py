@@ -3,8 +3,10 @@
 import atexit
 import os
 import re
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from prefect.client.orchestration import get_client
@@ -18,8 +20,10 @@ _WATCHDOG = "import signal, sys; sys.stdin.read(); signal.pidfd_send_signal(int(
 def reach_prefect() -> None:
     """Start the embedded server, or check that the configured one answers."""
     try:
-        with get_client(sync_client=True) as client:
-            client.hello().raise_for_status()
+        # The embedded server inherits this thread's mask, so Ctrl-C at the terminal spares it. It
+        # has to outlive the flow, which would otherwise keep trying to report its own end.
+        with ThreadPoolExecutor(1, initializer=_block_interrupts) as pool:
+            pool.submit(_greet).result()
     except Exception as error:
         reason = re.sub(r"//[^/@]+@", "//", str(error).partition("\n")[0])
         raise EnvironmentFailure(
@@ -27,6 +31,15 @@ def reach_prefect() -> None:
             "Check PREFECT_API_URL, or unset it to use the embedded server.",
         ) from error
     _tie_embedded_server()
+
+
+def _block_interrupts() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
+def _greet() -> None:
+    with get_client(sync_client=True) as client:
+        client.hello().raise_for_status()
 
 
 def _tie_embedded_server() -> None:

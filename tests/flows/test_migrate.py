@@ -135,13 +135,14 @@ def test_gate_and_up_swapped_both_ways_fail_logits_and_stop_the_flow(first, tmp_
 @pytest.mark.parametrize(
     "sent", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
 )
-def test_interrupt_during_training_leaves_no_process(sent, first, tmp_path):
+def test_interrupt_during_training_leaves_no_process(sent, tmp_path):
+    source = save_tiny(tmp_path / "source")
     command = [
         *MEGAFERRY,
         "migrate",
-        first.source,
+        source,
         "--out",
-        tmp_path,
+        tmp_path / "run",
         "--set",
         "train.steps=1000000",
     ]
@@ -153,7 +154,10 @@ def test_interrupt_during_training_leaves_no_process(sent, first, tmp_path):
         started = psutil.Process(process.pid).children(recursive=True)
         assert len(started) >= 4  # Prefect's server, the launcher and two ranks.
         (os.killpg if sent == signal.SIGINT else os.kill)(process.pid, sent)
-        rest = process.communicate(timeout=90)[1]
+        try:
+            rest = process.communicate(timeout=90)[1]
+        finally:
+            process.kill()
     assert process.returncode == 128 + sent
     assert "Traceback" not in rest
     _, alive = psutil.wait_procs(started, timeout=5)
