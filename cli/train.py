@@ -59,7 +59,7 @@ def _present_prepared(job: "Job", result: Result) -> None:
     import shlex
     from dataclasses import asdict
 
-    from ..training.run import RANK_MODULE
+    from ..training.placement import RANK_MODULE
 
     ranks, entry = job.layout.ranks, f"-m {RANK_MODULE} {shlex.quote(str(job.workspace))}"
     result.document = {

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
 
+from .cluster import Cluster
 from .section import Section, one_or_many
 from .training import Data, Lora, Machine, NVRxStragglerDetectionConfig, Parallel, Restarts, Train
 
@@ -32,6 +33,7 @@ class Profile(Section):
     convert: Convert = Field(default_factory=Convert)
     verify: Verify = Field(default_factory=Verify)
     machine: Machine = Field(default_factory=Machine)
+    cluster: Cluster = Field(default_factory=Cluster)
     parallel: Parallel = Field(default_factory=Parallel)
     train: Train = Field(default_factory=Train)
     data: Data = Field(default_factory=Data)

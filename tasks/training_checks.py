@@ -30,8 +30,8 @@ def target_of(location: hub.Location, profile: Profile) -> Target:
 
 def training_key(start: str, target: Target, profile: Profile) -> str:
     """Check and tokenize the user's data, and digest all that decides the trained checkpoint."""
-    flat = profile.flat()
-    settings = {k: v for k, v in flat.items() if not k.startswith(("convert.", "verify."))}
+    flat, idle = profile.flat(), ("convert.", "verify.", "cluster.")
+    settings = {k: v for k, v in flat.items() if not k.startswith(idle)}
     data = profile.data
     # The default text is never bad, so loading the tokenizer for it can wait.
     brings_own = data.path or data.validation or profile.train.add_tokens or profile.lora.targets

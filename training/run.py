@@ -1,4 +1,4 @@
-"""Train a checkpoint on this machine's ranks, or prepare the job for ranks started by others."""
+"""Train a checkpoint on ranks that it starts, or prepare the job for ranks started by others."""
 
 import math
 import shutil
@@ -20,11 +20,9 @@ from .checkpoints import Progress
 from .data.sources import Prepared, prepare_data
 from .events import Event, Follower, Joined, Note, Started, Step, Stopped, StragglerReport
 from .job import Job, check_training, with_defaults
-from .launcher import Launch, launch
-from .layout import count_gpus, gpus_per_node
+from .launcher import Launch
+from .placement import run_ranks
 from .start import RANDOM, Vocabulary, weights_digest
-
-RANK_MODULE = "megaferry.training.rank"
 
 
 @dataclass(frozen=True)
@@ -141,18 +139,10 @@ def train(
     with _written(job, assets, replace=replace) as progress:
         ended = None
         if progress.step < profile.train.steps:
-            _check_machine(job)
             if on_event:
                 for text in (f"layout: {job.layout}", *map(str, job.data.counts)):
                     on_event(Note(text=text))
-            ended = launch(
-                RANK_MODULE,
-                job.workspace,
-                job.layout.ranks,
-                on_event,
-                restarts=profile.restarts,
-                environment=_environment(job),
-            ).check()
+            ended = run_ranks(job, on_event).check()
         trained = Trained(
             job, checkpoints.progress_of(job), [*Follower(job.workspace).new()], ended
         )
@@ -215,25 +205,3 @@ def _written(job: Job, assets: dict[str, bytes], *, replace: bool) -> Generator[
             write_file(job.workspace / jobs.FILE, job.model_dump_json().encode())
             checkpoints.settle(job)
         yield progress
-
-
-def _check_machine(job: Job) -> None:
-    machine = job.profile.machine
-    if machine.nodes > 1:
-        raise InputError(
-            f"this command starts ranks on one node, and machine.nodes is {machine.nodes}",
-            f"The job is prepared. Start its {job.layout.ranks} ranks with "
-            f"`srun python -m {RANK_MODULE} {job.workspace}`, then run this command again.",
-        )
-    if (machine.gpus or 0) > count_gpus():
-        raise InputError(
-            f"machine.gpus is {machine.gpus}, and this machine has {count_gpus()}",
-            "Leave it out, or add --prepare and start the ranks on another machine.",
-        )
-
-
-def _environment(job: Job) -> dict[str, str]:
-    if not gpus_per_node(job.profile):
-        return {"CUDA_VISIBLE_DEVICES": ""}
-    # Megatron overlaps these collectives with matrix products by the order of their launch.
-    return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if job.layout.tp * job.layout.cp > 1 else {}
