@@ -15,9 +15,14 @@ MEGAFERRY = Path(sys.executable).with_name("megaferry")
 
 
 def measure(command: list[str | Path], output: Path) -> tuple[float, float]:
-    """Return a whole process's seconds, until its output is on the disk, and its peak MiB."""
+    """Return a whole process's seconds, until its output is on the disk, and its peak MiB.
+
+    The last word of the command is its source, which every tool finds equally warm in the cache.
+    """
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
+    files = [path for path in Path(command[-1]).rglob("*") if path.is_file()]
+    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen([*command, output], stdout=log, stderr=log)

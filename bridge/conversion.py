@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from threading import Event
 from typing import NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from ..profiles.errors import EnvironmentFailure
 from .boxes import Box, shape_of
@@ -137,9 +137,7 @@ class Conversion:
             finally:
                 stop.set()
                 pool.shutdown(cancel_futures=True)
-            if pending:  # Something else may have taken the name in the meantime.
-                check_destination(self.staging.destination, force=force)
-            return self.publish()
+            return self.publish(force=force)
 
     @contextmanager
     def claimed(self, *, force: bool) -> Generator[None]:
@@ -167,9 +165,11 @@ class Conversion:
                     writer.write(piece)
             self.staging.finish(index)
 
-    def publish(self) -> Path:
+    def publish(self, *, force: bool = False) -> Path:
         """Add the small files, and rename the whole into place."""
         if not self.staging.published:
+            # Something else may have taken the name in the meantime.
+            check_destination(self.staging.destination, force=force)
             shared = {shard.file for shard in self.shards}
             with writing(self.staging.destination):
                 for name, content in self.files.items():
@@ -213,7 +213,7 @@ class _Writer:
             typed = block.view(DTYPES[info.dtype].numpy).reshape(shape_of(box))
             piece.store.read_into(piece.key, box, typed)
             if piece.frame:
-                crc = zlib.crc32(block.data, crc)
+                crc = zlib_ng.crc32(block.data, crc)
             self.put(block.data, position)
             position += len(block)
             if position - handed >= _WRITEBACK_BYTES:

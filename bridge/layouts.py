@@ -21,6 +21,11 @@ class Layout:
         """The world size."""
         return self.tp * self.pp * self.cp * self.dp
 
+    @property
+    def label(self) -> str:
+        """One word to search by, such as `tp2-dp4`."""
+        return "-".join(f"{k}{size}" for k, size in asdict(self).items() if size > 1) or "dp1"
+
     def __str__(self) -> str:
         sizes = [f"parallel.{name}={size}" for name, size in asdict(self).items() if size > 1]
         return " ".join(sizes) or "one rank"

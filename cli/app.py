@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import convert, inspect, migrate, train, verify
+from . import convert, housekeeping, inspect, migrate, service, train, verify
 from .output import quieten_dependencies
 
 app = typer.Typer(
@@ -21,6 +21,10 @@ app.command("import")(convert.import_model)
 app.command("export")(convert.export_checkpoint)
 app.command("verify")(verify.verify)
 app.command("train")(train.train)
+for _command in (service.up, service.nightly, service.join):
+    app.command(rich_help_panel="Service")(_command)
+for _command in (housekeeping.runs, housekeeping.upload, housekeeping.clean, housekeeping.doctor):
+    app.command(rich_help_panel="Housekeeping")(_command)
 
 
 def main() -> None:

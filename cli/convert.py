@@ -1,12 +1,15 @@
 """`megaferry import` and `megaferry export`."""
 
+import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from ..profiles.loading import load_profile
+from ..profiles.settings import Convert
 from ..profiles.text import printable, size
 from .options import Checkpoint, Force, Iteration, Json, Model, Overrides, Profiles
 from .output import Result, command
@@ -14,6 +17,8 @@ from .progress import Reporter
 
 if TYPE_CHECKING:
     from ..bridge.conversion import Conversion
+
+_log = logging.getLogger(__name__)
 
 
 def import_model(
@@ -28,7 +33,7 @@ def import_model(
     with command(as_json=as_json) as (result, reporter):
         from ..bridge.importing import prepare_import
 
-        options = load_profile(profiles or (), overrides or ()).convert
+        options = _options(profiles or (), overrides or ())
         conversion = prepare_import(model, checkpoint, options, force=force)
         _run(conversion, "import", result, reporter, force=force, workers=options.workers)
 
@@ -61,9 +66,16 @@ def export_checkpoint(
 
         flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
         given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]
-        options = load_profile(profiles or (), given).convert
+        options = _options(profiles or (), given)
         conversion = plan_export(open_checkpoint(checkpoint, iteration), folder, options, like)
         _run(conversion, "export", result, reporter, force=force, workers=options.workers)
+
+
+def _options(profiles: Sequence[str], overrides: Sequence[str]) -> Convert:
+    profile = load_profile(profiles, overrides)
+    if profile.cluster.dask:
+        _log.warning("cluster.dask is for the flows, such as convert/default; this converts here")
+    return profile.convert
 
 
 def _run(

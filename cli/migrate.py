@@ -33,9 +33,7 @@ def migrate(
         )
         reporter.doing("starting Prefect and MLflow")
         from ..flows import migrate
-        from ..flows.server import reach_prefect
 
-        reach_prefect()
         with suppress(GateError):
             migrate(str(job.location), str(job.folder.path), profiles, overrides, force)
         present(Evidence.read(job.folder.path), result)

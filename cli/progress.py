@@ -7,7 +7,7 @@ from collections.abc import Callable
 from threading import Lock
 from typing import TYPE_CHECKING, Self
 
-from ..profiles.text import printable, size
+from ..profiles.text import bytes_done, printable
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -38,6 +38,10 @@ class Reporter(logging.Handler):
     def __exit__(self, *_: object) -> None:
         self._logger.removeHandler(self)
         self._logger.propagate = True
+        self.done()
+
+    def done(self) -> None:
+        """Take the live line away."""
         if self._status:
             self._status.stop()
 
@@ -76,10 +80,8 @@ class Reporter(logging.Handler):
                 counts[:] = [counts[0], counts[1] + count] if counts else [count, 0]
                 (earlier, done), now = counts, time.monotonic()
                 if done and now - shown >= pause:
-                    shown, rate = now, done / (now - started)
-                    left = (total - earlier - done) / rate
-                    amounts = f"{size(earlier + done)} of {size(total)}"
-                    self.doing(f"{verb}: {amounts}, {size(rate)}/s, {left:,.0f} s left")
+                    shown = now
+                    self.doing(f"{verb}: {bytes_done(earlier, done, total, now - started)}")
 
         return advance
 

@@ -11,10 +11,12 @@ from ..profiles.text import printable
 
 _STYLES = {
     "passed": "green",
+    "ok": "green",
     "mapped": "green",
     "failed": "bold red",
     "refused": "bold red",
     "skipped": "yellow",
+    "absent": "yellow",
     "ignored": "dim",
 }
 

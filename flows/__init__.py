@@ -5,7 +5,10 @@ from ..tasks.embedded import configure
 # Prefect reads its settings when it is imported.
 configure()
 
+from .conversion import convert  # noqa: E402
 from .migration import migrate  # noqa: E402
+from .regression import nightly  # noqa: E402
 from .training import train  # noqa: E402
+from .verification import verify  # noqa: E402
 
-__all__ = ["migrate", "train"]
+__all__ = ["convert", "migrate", "nightly", "train", "verify"]

@@ -2,10 +2,7 @@
 
 from functools import partial
 
-from prefect import flow
-
 from ..bridge.checkpoint import open_checkpoint
-from ..profiles.errors import GateError
 from ..tasks.conversion import convert, download, map_config
 from ..tasks.preflight import Migration, preflight
 from ..tasks.reporting import report
@@ -14,10 +11,11 @@ from ..tasks.tracking import tracked
 from ..tasks.training_job import job_of
 from ..tasks.verification import verify
 from ..validation.evidence import VERIFICATION, Evidence, Findings, skipped
+from .job import job, passed
 from .training import train_and_export
 
 
-@flow(flow_run_name="migrate {model}", persist_result=False)
+@job
 def migrate(
     model: str,
     out: str | None = None,
@@ -37,36 +35,39 @@ def migrate(
     Raises:
         GateError: A gate failed. The evidence is in the run folder.
     """
-    job = preflight(model, out, profiles or (), overrides or (), force=force)
-    name, folder = job.location.name, job.folder
-    with folder.claimed(), tracked(f"migrate {name}", str(job.location), job.profile) as tracker:
+    given = preflight(model, out, profiles or (), overrides or (), force=force)
+    location, folder = given.location, given.folder
+    name = location.name
+    with folder.claimed(), tracked(f"migrate {name}", str(location), given.profile) as tracker:
         with folder.timed("download"):
-            download(job.location)
-        findings = _import(job) + _verify(job)
+            download(location)
+        findings = _import(given) + _verify(given)
         if findings.holds(VERIFICATION):
-            findings += train_and_export(job_of(job, force=force), tracker, "migrate")
+            findings += train_and_export(job_of(given, force=force), tracker, "migrate")
         else:
             findings += skipped("train", "the verification failed")
             findings += skipped("export", "there is no trained model")
-        evidence = report(findings, (*VERIFICATION, "train", "export"), name, folder, tracker)
-    if evidence.verdict == "failed":
-        raise GateError(evidence.summary, f"See {evidence.paths['report']}.")
-    return evidence
+        return passed(report(findings, (*VERIFICATION, "train", "export"), name, folder, tracker))
 
 
-def _import(job: Migration) -> Findings:
-    folder, options = job.folder, job.profile.convert
+def _import(given: Migration) -> Findings:
+    folder, options = given.folder, given.profile.convert
 
     def work() -> Findings:
-        return convert(map_config(job.location, folder.megatron, options), options)
+        conversion = map_config(given.location, folder.megatron, options)
+        return convert(conversion, options, given.profile.cluster)
 
-    return folder.once("import", work, inputs=job.import_inputs, output=folder.megatron)
+    return folder.once("import", work, inputs=given.import_inputs, output=folder.megatron)
 
 
-def _verify(job: Migration) -> Findings:
-    folder, profile = job.folder, job.profile
+def _verify(given: Migration) -> Findings:
+    folder, profile = given.folder, given.profile
+    # Here convert.dtype is meant for the export; the import has rounded nothing.
+    exact = profile.model_copy(
+        update={"convert": profile.convert.model_copy(update={"dtype": None})}
+    )
     files = open_checkpoint(folder.megatron).fingerprint()
-    inputs = key(job.import_inputs, files, profile.verify, profile.parallel)
+    inputs = key(given.import_inputs, files, profile.verify, profile.parallel)
     return folder.once(
-        "verify", partial(verify, job.location, folder.megatron, profile), inputs=inputs
+        "verify", partial(verify, given.location, folder.megatron, exact), inputs=inputs
     )

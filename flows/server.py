@@ -2,16 +2,18 @@
 
 import atexit
 import os
-import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
+from functools import cache
 
 from prefect.client.orchestration import get_client
 
 from ..profiles.errors import EnvironmentFailure
+from ..tasks.embedded import has_prefect_server, in_turn
 
 # Its input ends when this process does, however that happens.
 _WATCHDOG = "import signal, sys; sys.stdin.read(); signal.pidfd_send_signal(int(sys.argv[1]), 9)"
@@ -22,15 +24,20 @@ def reach_prefect() -> None:
     try:
         # The embedded server inherits this thread's mask, so Ctrl-C at the terminal spares it. It
         # has to outlive the flow, which would otherwise keep trying to report its own end.
-        with ThreadPoolExecutor(1, initializer=_block_interrupts) as pool:
-            pool.submit(_greet).result()
+        with (
+            nullcontext() if has_prefect_server() else in_turn("prefect"),
+            ThreadPoolExecutor(1, initializer=_block_interrupts) as pool,
+        ):
+            pool.submit(copy_context().run, _greet).result()
     except Exception as error:
-        reason = re.sub(r"//[^/@]+@", "//", str(error).partition("\n")[0])
+        reason = str(error).partition("\n")[0]
         raise EnvironmentFailure(
             f"cannot reach Prefect: {reason}",
             "Check PREFECT_API_URL, or unset it to use the embedded server.",
         ) from error
-    _tie_embedded_server()
+    embedded = sys.modules.get("prefect.server.api.server")
+    if server := embedded and embedded.SubprocessASGIServer().server_process:
+        _tie(server.pid)
 
 
 def _block_interrupts() -> None:
@@ -42,13 +49,11 @@ def _greet() -> None:
         client.hello().raise_for_status()
 
 
-def _tie_embedded_server() -> None:
+@cache
+def _tie(server: int) -> None:
     """End the embedded server with this process even after SIGKILL, which Prefect cannot see."""
-    embedded = sys.modules.get("prefect.server.api.server")
-    if not (server := embedded and embedded.SubprocessASGIServer().server_process):
-        return
     with suppress(OSError):  # A kernel without pidfd.
-        handle = os.pidfd_open(server.pid)
+        handle = os.pidfd_open(server)
         command = [sys.executable, "-I", "-c", _WATCHDOG, str(handle)]
         watchdog = subprocess.Popen(
             command,

@@ -2,12 +2,15 @@
 
 import re
 
+from .secrets import redacted
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    """Defuse the control characters in text that came from a model or a user."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+    """Defuse the control characters in text that came from a model or a user, and hide secrets."""
+    safe = redacted(str(text))
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), safe)
 
 
 def size(count: float) -> str:
@@ -16,3 +19,10 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:,.{2 if count < 10 * scale else 0}f} {unit}"
     return f"{count / 1e3:,.0f} kB"
+
+
+def bytes_done(earlier: int, done: int, total: int, seconds: float) -> str:
+    """Show how far a copy has come: by an earlier run, and by this one in these seconds."""
+    rate = max(done, 1) / seconds
+    left = (total - earlier - done) / rate
+    return f"{size(earlier + done)} of {size(total)}, {size(rate)}/s, {left:,.0f} s left"

@@ -1,14 +1,18 @@
 """Use the user's Prefect and MLflow if they are configured, and embedded ones otherwise."""
 
+import fcntl
 import os
 import tempfile
 import tomllib
+from collections.abc import Generator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..profiles.errors import EnvironmentFailure
 from ..profiles.home import home
 
-_DEFAULTS = {
+#: What every process that reaches Prefect or MLflow is given, unless the user says otherwise.
+DEFAULTS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -24,8 +28,8 @@ _DEFAULTS = {
 
 def configure() -> None:
     """Turn telemetry off, and point an unconfigured Prefect at `MEGAFERRY_HOME`."""
-    defaults = dict(_DEFAULTS)
-    if not _has_prefect_server():
+    defaults = dict(DEFAULTS)
+    if not has_prefect_server():
         # Prefect makes its folder but no parents, and then waits for a server that cannot start.
         make_home()
         defaults["PREFECT_HOME"] = str(home() / "prefect")
@@ -46,7 +50,17 @@ def make_home() -> None:
         ) from error
 
 
-def _has_prefect_server() -> bool:
+@contextmanager
+def in_turn(name: str) -> Generator[None]:
+    """Wait until no other process is starting this embedded server or database."""
+    make_home()
+    with (home() / f".{name}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def has_prefect_server() -> bool:
+    """Tell whether the user has named a server, in the environment or in a Prefect profile."""
     if os.environ.get("PREFECT_API_URL"):
         return True
     folder = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
@@ -61,3 +75,8 @@ def _has_prefect_server() -> bool:
 def embedded_tracking_uri() -> str:
     """Return the MLflow database that is used when `MLFLOW_TRACKING_URI` is not set."""
     return f"sqlite:///{home() / 'mlflow.db'}"
+
+
+def embedded_artifacts() -> str:
+    """Return where that database's runs keep their files."""
+    return (home() / "artifacts").as_uri()

@@ -5,48 +5,59 @@
 
 import logging
 import math
-import os
-import re
-import time
-from collections.abc import Generator, Mapping, Sequence
+import uuid
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import batched
 from pathlib import Path
-from typing import Any
 
-from ..profiles.home import home
+from prefect.context import FlowRunContext
+
+from ..bridge.layouts import Layout
+from ..profiles.secrets import redacted
 from ..profiles.settings import Profile
-from ..validation.evidence import Evidence, Figure, Tracking
-from .embedded import embedded_tracking_uri, make_home
+from ..validation.evidence import Evidence, Figure, Gate, Tracking
+from .logbook import Logbook, Point, milliseconds
+from .store import Store, reason_of
 
 _log = logging.getLogger(__name__)
-_EXPERIMENT = "megaferry"
+_KEY, _PARENT = "run_key", "mlflow.parentRunId"
+_MOST_IN_A_BATCH = 1000
+_current: ContextVar["Tracker | None"] = ContextVar("tracker", default=None)
 
 
 class Tracker:
-    """One MLflow run. After its first failure it logs nothing more."""
+    """One MLflow run. After MLflow's first failure, only its logbook is kept up.
 
-    def __init__(self, name: str, parameters: Mapping[str, object]) -> None:
-        self._uri = os.environ.get("MLFLOW_TRACKING_URI") or embedded_tracking_uri()
-        self._client: Any = None
-        self._run_id: str | None = None
+    Attributes:
+        logbook: All that it was told.
+        store: Where the run is, unless MLflow has failed.
+        failure: Why MLflow has failed.
+        child_tags: For the runs that begin while this one is open.
+    """
+
+    def __init__(self, logbook: Logbook, failure: str | None = None) -> None:
+        self.logbook, self.failure = logbook, failure
+        self.store: Store | None = None
+        self.child_tags: dict[str, str] = {}
+        self._run_id, self._ended = "", False
         self._steps: set[int] = set()
-        self._ended = False
-        with self._guarded():
-            from mlflow import MlflowClient
-            from mlflow.entities import Param
-
-            if self._uri.startswith("sqlite:"):
-                make_home()
-            self._client = MlflowClient(self._uri)
-            self._run_id = self._client.create_run(self._experiment(), run_name=name).info.run_id
-            params = [Param(key, str(value)) for key, value in parameters.items()]
-            self._client.log_batch(self._run_id, params=params)
+        self._stored: set[tuple[str, str, int]] = set()
+        if not failure:
+            with self._guarded():
+                self._open(Store())
 
     @property
     def tracking(self) -> Tracking | None:
         """Where the run is, unless MLflow has failed."""
-        shown = re.sub(r"//[^/@]+@", "//", self._uri)  # Without the password.
-        return Tracking(tracking_uri=shown, run_id=self._run_id) if self._run_id else None
+        store = self.store
+        return store and Tracking(tracking_uri=redacted(store.uri), run_id=self._run_id)
+
+    @property
+    def link(self) -> str | None:
+        """The address of the run's page, if a server shows it."""
+        return self.store and self.store.link(self._run_id)
 
     def log_step(self, step: int, metrics: Mapping[str, Figure]) -> None:
         """Log a training step's metrics, once however often the step is repeated."""
@@ -54,86 +65,186 @@ class Tracker:
             self._steps.add(step)
             self.log_metrics(metrics, step)
 
+    def log_metrics(self, metrics: Mapping[str, Figure], step: int) -> None:
+        """Log metrics at a step, except those that the run has already."""
+        points = _points(metrics, step)
+        self.logbook.points += points
+        with self._guarded():
+            self._send(points)
+
     def log_evidence(self, evidence: Evidence, files: Sequence[Path]) -> None:
-        """Log the gates, the losses, the tables, the plots and the reports, and end the run."""
+        """Log the gates, the losses, the stages, the plots and the reports, and end the run."""
         from ..validation.reports.plots import plots
         from ..validation.schemas import evidence_tables
 
         for step, loss in enumerate(evidence.train.losses if evidence.train else [], start=1):
             self.log_step(step, {"loss": loss})
-        metrics: dict[str, Figure] = {f"seconds.{s.name}": s.seconds for s in evidence.stages}
-        for gate in evidence.gates:
-            metrics |= {f"{gate.name}.{name}": value for name, value in gate.metrics.items()}
-            metrics |= {f"{gate.name}.{name}.limit": value for name, value in gate.limits.items()}
-        self.log_metrics(metrics, 0)
-        if not (run := self._run_id):
-            return
-        with self._guarded():
-            tags = {f"gate.{gate.name}": gate.status for gate in evidence.gates}
-            for name, value in (
-                tags | {"verdict": evidence.verdict, "model": evidence.model}
-            ).items():
-                self._client.set_tag(run, name, value)
-            for path in files:
-                self._client.log_artifact(run, str(path))
-            for name, figure in plots(evidence).items():
-                self._client.log_figure(run, figure, f"figures/{name}.png")
-            for name, table in evidence_tables(evidence).items():
-                self._client.log_table(run, table, f"tables/{name}.json")
+        seconds = {f"seconds.{stage.name}": stage.seconds for stage in evidence.stages}
+        self.log_metrics(seconds | _figures(evidence.gates), 0)
+        if store := self.store:
+            client, run = store.client, self._run_id
+            with self._guarded():
+                _tag(store, run, _tags(evidence))
+                for path in files:
+                    client.log_artifact(run, str(path))
+                for name, figure in plots(evidence).items():
+                    client.log_figure(run, figure, f"figures/{name}.png")
+                # A table is appended to, so it is logged once.
+                tables = {found.path for found in client.list_artifacts(run, "tables")}
+                for name, table in evidence_tables(evidence).items():
+                    if (file := f"tables/{name}.json") not in tables:
+                        client.log_table(run, table, file)
+                self._log_stages(store, evidence)
         self.end("FINISHED" if evidence.verdict == "passed" else "FAILED")
 
     def end(self, status: str) -> None:
         """Give the run its status, unless it has one."""
-        if self._run_id and not self._ended:
+        self.logbook.ended = self.logbook.ended or milliseconds()
+        if self.store and not self._ended:
             self._ended = True
             with self._guarded():
-                self._client.set_terminated(self._run_id, status)
+                self.store.client.set_terminated(self._run_id, status, self.logbook.ended)
 
-    def log_metrics(self, metrics: Mapping[str, Figure], step: int) -> None:
-        """Log metrics at a step."""
-        if not self._run_id:
-            return
-        from mlflow.entities import Metric
+    def _open(self, store: Store) -> None:
+        from mlflow.entities import Param
 
-        now = int(time.time() * 1000)
-        # MLflow would store infinity as 1.8e308, which reads like a measurement.
-        batch = [
-            Metric(
-                name, value if value is not None and math.isfinite(value) else math.nan, now, step
-            )
-            for name, value in metrics.items()
-        ]
-        with self._guarded():
-            self._client.log_batch(self._run_id, metrics=batch)
-
-    def _experiment(self) -> str:
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _EXPERIMENT
-        if found := self._client.get_experiment_by_name(name):
-            return found.experiment_id
-        # Without a server to hold them, artifacts would go to ./mlruns.
-        served = not self._uri.startswith("sqlite:")
-        return self._client.create_experiment(
-            name, None if served else (home() / "artifacts").as_uri()
+        book, client = self.logbook, store.client
+        tags = book.tags | {_KEY: book.key}
+        for parent in store.search({_KEY: book.parent}, 1) if book.parent else ():
+            tags[_PARENT] = parent.info.run_id
+        found = store.search({_KEY: book.key}, 1)
+        run = (
+            found[0]
+            if found
+            else client.create_run(store.experiment, book.started, tags, book.name)
         )
+        self.store, self._run_id = store, run.info.run_id
+        if found:
+            client.update_run(self._run_id, "RUNNING")
+        for name in run.data.metrics:
+            history = client.get_metric_history(self._run_id, name)
+            self._stored |= {(name, repr(point.value), point.step) for point in history}
+        self._steps = {
+            step
+            for name, _, step in (*self._stored, *(p[:3] for p in book.points))
+            if name == "loss"
+        }
+        new = [Param(k, v) for k, v in book.parameters.items() if k not in run.data.params]
+        client.log_batch(self._run_id, params=new)
+        self._send(book.points)
+
+    def _send(self, points: Iterable[Point]) -> None:
+        if self.store:
+            new = {(name, repr(value), step): time for name, value, step, time in points}
+            new = {point: time for point, time in new.items() if point not in self._stored}
+            _log_points(
+                self.store, self._run_id, [(n, float(v), s, t) for (n, v, s), t in new.items()]
+            )
+            self._stored |= new.keys()
+
+    def _log_stages(self, store: Store, evidence: Evidence) -> None:
+        """Give each stage a child run with its own gates. They are laid end to end in time."""
+        client, started = store.client, self.logbook.started
+        earlier = {r.data.tags.get("stage"): r for r in store.search({_PARENT: self._run_id})}
+        for stage in evidence.stages:
+            gates = [gate for gate in evidence.gates if _stage_of(gate) == stage.name]
+            tags = {_PARENT: self._run_id, "stage": stage.name}
+            run = earlier.get(stage.name) or client.create_run(
+                store.experiment, started, tags, stage.name
+            )
+            figures = {"seconds": stage.seconds} | _figures(gates)
+            new = {
+                name: value
+                for name, value in figures.items()
+                if run.data.metrics.get(name) != value
+            }
+            _log_points(store, run.info.run_id, _points(new, 0))
+            _tag(store, run.info.run_id, _statuses(gates) | {"reused": str(stage.reused).lower()})
+            failed = any(gate.status == "failed" for gate in gates)
+            started += round(stage.seconds * 1000)
+            client.set_terminated(run.info.run_id, "FAILED" if failed else "FINISHED", started)
 
     @contextmanager
     def _guarded(self) -> Generator[None]:
         try:
             yield
         except Exception as error:
-            self._run_id = None
-            reason = re.sub(r"//[^/@]+@", "//", str(error).partition("\n")[0])[:200]
-            _log.warning("MLflow failed, so the evidence is on disk only: %s", reason)
+            self.store, self.failure = None, reason_of(error)
+            _log.warning("MLflow failed, so the evidence is on disk only: %s", self.failure)
 
 
 @contextmanager
-def tracked(name: str, model: str, profile: Profile) -> Generator[Tracker]:
-    """Open an MLflow run, and never leave it running."""
-    tracker = Tracker(name, {"model": model, **profile.flat()})
+def tracked(name: str, model: str, profile: Profile | None, **tags: str) -> Generator[Tracker]:
+    """Open the MLflow run of this flow run, within any that is open, and never leave it running."""
+    context, parent = FlowRunContext.get(), _current.get()
+    settings = {"model": model, **(profile.flat() if profile else {})}
+    logbook = Logbook(
+        key=str(context.flow_run.id if context and context.flow_run else uuid.uuid4()),
+        parent=parent and parent.logbook.key,
+        name=redacted(name),
+        parameters={key: redacted(str(value)) for key, value in settings.items()},
+        tags={"job": name.partition(" ")[0], "model": redacted(model).partition("@")[0]}
+        | tags
+        | (parent.child_tags if parent else {}),
+    )
+    # A server that hangs is waited for once, not once for each part.
+    tracker = Tracker(logbook, parent and parent.failure)
+    token = _current.set(tracker)
     try:
         yield tracker
     except Exception:
         tracker.end("FAILED")
         raise
     finally:
+        _current.reset(token)
         tracker.end("KILLED")
+        if parent and tracker.failure:
+            parent.store, parent.failure = None, tracker.failure
+
+
+def _points(metrics: Mapping[str, Figure], step: int) -> list[Point]:
+    # MLflow would store infinity as 1.8e308, which reads like a measurement.
+    return [
+        (name, float(v) if v is not None and math.isfinite(v) else math.nan, step, milliseconds())
+        for name, v in metrics.items()
+    ]
+
+
+def _figures(gates: Iterable[Gate]) -> dict[str, Figure]:
+    figures: dict[str, Figure] = {}
+    for gate in gates:
+        figures |= {f"{gate.name}.{name}": value for name, value in gate.metrics.items()}
+        figures |= {f"{gate.name}.{name}.limit": value for name, value in gate.limits.items()}
+    return figures
+
+
+def _stage_of(gate: Gate) -> str:
+    return {"train": "train", "stragglers": "train", "export": "export"}.get(gate.name, "verify")
+
+
+def _statuses(gates: Iterable[Gate]) -> dict[str, str]:
+    return {f"gate.{gate.name}": gate.status for gate in gates}
+
+
+def _tags(evidence: Evidence) -> dict[str, str]:
+    tags = {"verdict": evidence.verdict, "mlflow.note.content": evidence.summary}
+    if evidence.train and evidence.train.layout:
+        tags["layout"] = Layout(**evidence.train.layout).label
+    if family := evidence.provenance.get("family"):
+        tags["family"] = family
+    provenance = {f"provenance.{name}": value for name, value in evidence.provenance.items()}
+    return tags | _statuses(evidence.gates) | provenance
+
+
+def _log_points(store: Store, run_id: str, points: Iterable[Point]) -> None:
+    from mlflow.entities import Metric
+
+    for batch in batched(points, _MOST_IN_A_BATCH):
+        metrics = [Metric(name, value, time, step) for name, value, step, time in batch]
+        store.client.log_batch(run_id, metrics=metrics)
+
+
+def _tag(store: Store, run_id: str, tags: Mapping[str, str]) -> None:
+    from mlflow.entities import RunTag
+
+    store.client.log_batch(run_id, tags=[RunTag(k, redacted(v)) for k, v in tags.items()])

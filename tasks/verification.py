@@ -19,11 +19,7 @@ def verify(location: hub.Location, checkpoint: Path, profile: Profile) -> Findin
     """Prove that a checkpoint is its source."""
     from ..validation.verification import verify
 
-    # In a flow, convert.dtype is meant for the export; the import has rounded nothing.
-    exact = profile.model_copy(
-        update={"convert": profile.convert.model_copy(update={"dtype": None})}
-    )
-    return verify(_subject(location, checkpoint, exact), _announce)
+    return verify(_subject(location, checkpoint, profile), _announce)
 
 
 @retryable

@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
@@ -79,6 +80,124 @@ class Launch:
         return f"{who} was killed{after}, as happens when memory runs out"
 
 
+class Running(Protocol):
+    """Whatever keeps ranks going: a launcher on this machine, or a scheduler's job."""
+
+    @property
+    def command(self) -> list[str]:
+        """How it is started."""
+        ...
+
+    def start(self) -> None:
+        """Start it."""
+
+    def poll(self) -> int | None:
+        """Return its exit status, once it has ended."""
+
+    def terminate(self) -> None:
+        """Ask the ranks to save and exit."""
+
+    def kill(self) -> None:
+        """End whatever is left of it."""
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """How the launchers of several machines meet.
+
+    Attributes:
+        count: How many there are.
+        folder: One that they share, for this launch alone.
+        address: Where the first of them serves torch's store. Without it, they meet in `folder`.
+        is_first: Whether that is this one.
+    """
+
+    count: int
+    folder: Path
+    address: str | None
+    is_first: bool
+
+
+@dataclass
+class Torchrun:
+    """The launcher of this machine's ranks, as a `Running`. `launch` explains the attributes."""
+
+    module: str
+    workspace: Path
+    ranks: int
+    restarts: Restarts | None = None
+    environment: Mapping[str, str] = field(default_factory=dict[str, str])
+    nodes: Nodes | None = None
+    _process: subprocess.Popen[bytes] | None = field(default=None, init=False)
+
+    @property
+    def command(self) -> list[str]:
+        """How it is started."""
+        return [
+            *(sys.executable, "-m", "megaferry.training.torchrun"),
+            *(f"--nproc-per-node={self.ranks}", f"--monitor-interval={_POLL_SECONDS}"),
+            *("--rdzv-backend=c10d", *self._rendezvous_options()),
+            *(_restart_options(self.restarts) if self.restarts else ()),
+            *("-m", self.module, str(self.workspace)),
+        ]
+
+    def start(self) -> None:
+        """Start it."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="megaferry-")
+        with (self.workspace / LOG).open("ab") as log:
+            self._process = subprocess.Popen(
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._variables(self._scratch.name),
+                # Ctrl-C then reaches this process alone, which ends the others.
+                start_new_session=True,
+            )
+
+    def poll(self) -> int | None:
+        """Return its exit status, once it has ended."""
+        return self._process.poll() if self._process else None
+
+    def terminate(self) -> None:
+        """Ask the ranks to save and exit."""
+        if self._process:
+            self._process.terminate()
+
+    def kill(self) -> None:
+        """End it and all that it started. A checkpoint is complete or absent either way."""
+        if self._process:
+            kill_tree(self._process)
+            self._scratch.cleanup()
+
+    def _rendezvous_options(self) -> list[str]:
+        # Through files by default, because torch's TCP store listens on every interface.
+        if not (nodes := self.nodes):
+            return ["--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        store = f"is_host={nodes.is_first}" if nodes.address else "store_type=file"
+        patience = round((self.restarts or Restarts()).start_timeout)
+        return [
+            *(f"--nnodes={nodes.count}", f"--rdzv-id={nodes.folder.name}"),
+            f"--rdzv-endpoint={nodes.address or nodes.folder / 'nodes'}",
+            f"--rdzv-conf={store},join_timeout={patience},read_timeout={patience}",
+        ]
+
+    def _variables(self, scratch: str) -> dict[str, str]:
+        defaults = {
+            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.ranks)),
+            # On a CPU, faulting in each large tensor anew costs a fifth of a step.
+            "THP_MEM_ALLOC_ENABLE": "1",
+        }
+        ours = {"PYTHONSAFEPATH": "1", "TMPDIR": scratch, PARENT_VARIABLE: str(os.getpid())}
+        ours["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        if not self.nodes:
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            ours[RENDEZVOUS_VARIABLE] = f"{scratch}/store"
+        elif not self.nodes.address:
+            ours[RENDEZVOUS_VARIABLE] = str(self.nodes.folder / "store")
+        return {**defaults, **os.environ, **ours, **self.environment}
+
+
 def launch(
     module: str,
     workspace: Path,
@@ -99,52 +218,41 @@ def launch(
             dies or hangs, are passed this process's SIGTERM, and add to the earlier events.
         environment: Further variables for the ranks.
     """
-    if not restarts:
+    running = Torchrun(module, workspace, ranks, restarts, environment or {})
+    return supervise(running, workspace, on_event, resumes=bool(restarts))
+
+
+def supervise(
+    running: Running,
+    workspace: Path,
+    on_event: Callable[[Event], None] | None,
+    *,
+    resumes: bool,
+    is_guest: bool = False,
+) -> Launch:
+    """Start ranks, and relay their events until they have ended.
+
+    Args:
+        running: What keeps them going.
+        workspace: Gets the events and the log.
+        on_event: Gets each event as it arrives.
+        resumes: Whether they are passed this process's SIGTERM, and add to the earlier events.
+        is_guest: Whether another machine has begun the log.
+    """
+    if not resumes:
         (workspace / events.FILE).unlink(missing_ok=True)
-    follower, log = events.Follower(workspace), workspace / LOG
+    if not is_guest:
+        (workspace / LOG).write_bytes(b"")
+    follower, seen = events.Follower(workspace), list[Event]()
     for _ in follower.new():
         pass
-    seen: list[Event] = []
-    with tempfile.TemporaryDirectory(prefix="megaferry-") as scratch, log.open("wb") as output:
-        command = [
-            *(sys.executable, "-m", "megaferry.training.torchrun", f"--nproc-per-node={ranks}"),
-            # Through files, because torch's TCP store would listen on every interface.
-            *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
-            f"--monitor-interval={_POLL_SECONDS}",
-            *(_restart_options(restarts) if restarts else ()),
-            *("-m", module, str(workspace)),
-        ]
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=_environment(ranks, scratch) | dict(environment or {}),
-            # Ctrl-C then reaches this process alone, which ends the others.
-            start_new_session=True,
-        )
-        try:
-            with _passing_sigterm(process) if restarts else nullcontext():
-                _follow(process, follower, seen, on_event)
-        finally:
-            _kill(process)
-    return Launch(shlex.join(command), process.returncode, seen, log)
-
-
-def _environment(ranks: int, scratch: str) -> dict[str, str]:
-    return {
-        "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)),
-        # On a CPU, faulting in each large tensor anew costs a fifth of a step.
-        "THP_MEM_ALLOC_ENABLE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        **os.environ,
-        "PYTHONSAFEPATH": "1",
-        "TMPDIR": scratch,
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        PARENT_VARIABLE: str(os.getpid()),
-        RENDEZVOUS_VARIABLE: f"{scratch}/store",
-    }
+    try:
+        running.start()
+        with _passing_sigterm(running) if resumes else nullcontext():
+            status = _follow(running, follower, seen, on_event)
+    finally:
+        running.kill()
+    return Launch(shlex.join(running.command), status, seen, workspace / LOG)
 
 
 def _restart_options(restarts: Restarts) -> list[str]:
@@ -164,27 +272,27 @@ def _restart_options(restarts: Restarts) -> list[str]:
 
 
 def _follow(
-    process: subprocess.Popen[bytes],
+    running: Running,
     follower: events.Follower,
     seen: list[Event],
     on_event: Callable[[Event], None] | None,
-) -> None:
+) -> int:
     """Relay events until the ranks have ended, or have failed in a way that would only repeat."""
     while True:
-        ended = process.poll() is not None
+        status = running.poll()
         for event in follower.new():
             seen.append(event)
             if isinstance(event, Failed) and event.would_repeat:
-                return
+                return 1
             if on_event:
                 on_event(event)
-        if ended:
-            return
+        if status is not None:
+            return status
         time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
-def _passing_sigterm(process: subprocess.Popen[bytes]) -> Generator[None]:
+def _passing_sigterm(running: Running) -> Generator[None]:
     """Hand SIGTERM to the ranks, and let it reach this process only once they have saved."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -195,7 +303,7 @@ def _passing_sigterm(process: subprocess.Popen[bytes]) -> Generator[None]:
         # A second one would cut the launcher's wait for the ranks short.
         if not received.is_set():
             received.set()
-            process.terminate()
+            running.terminate()
 
     before = signal.signal(signal.SIGTERM, pass_on)
     try:
@@ -206,12 +314,16 @@ def _passing_sigterm(process: subprocess.Popen[bytes]) -> Generator[None]:
         signal.raise_signal(signal.SIGTERM)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """End the launcher and all that it started. A checkpoint is complete or absent either way."""
+def kill_tree(process: subprocess.Popen[bytes], *, patience: float = 0) -> None:
+    """End a process and all that it started, after it has had these seconds to obey SIGTERM."""
     started: list[psutil.Process] = []
     if process.poll() is None:
         with suppress(psutil.Error):
             started = psutil.Process(process.pid).children(recursive=True)
+    if patience:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            process.wait(patience)
     process.kill()
     process.wait()
     deadline = time.monotonic() + _GRACE_SECONDS

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..profiles.errors import EnvironmentFailure, MegaferryError
 from .events import Failed, Finished, Joined, emit
 
-#: The file through which the ranks of one machine find each other. Without it, torchrun's store.
+#: The file through which the ranks find each other. Without it, torchrun's store.
 RENDEZVOUS_VARIABLE = "MEGAFERRY_RENDEZVOUS"
 #: The process that started this one, where that is ours.
 PARENT_VARIABLE = "MEGAFERRY_PARENT"
@@ -28,9 +28,14 @@ _LASTING = (
 )
 
 
+def signal_on_parent_death(number: int) -> None:
+    """Ask Linux to send this process a signal when its parent ends, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
 def die_with_parent() -> None:
-    """Ask Linux to kill this process when its parent ends, even by SIGKILL."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    """Have this process killed when its parent ends, or now if that has happened."""
+    signal_on_parent_death(signal.SIGKILL)
     if os.environ.get(PARENT_VARIABLE, str(os.getppid())) != str(os.getppid()):
         signal.raise_signal(signal.SIGKILL)
 
@@ -52,7 +57,9 @@ def as_rank(workspace: Path) -> Generator[int]:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         file = os.environ.get(RENDEZVOUS_VARIABLE)
         # A store still holds the addresses of the ranks that died, so each attempt has its own.
-        store = dist.FileStore(f"{file}{attempt}", world) if file else None  # pyright: ignore[reportPrivateImportUsage]
+        # Nodes count their restarts differently, but agree on a new port for each.
+        file = file and f"{file}-{os.environ['MASTER_PORT']}"
+        store = dist.FileStore(file, world) if file else None  # pyright: ignore[reportPrivateImportUsage]
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world)
         yield rank

@@ -14,7 +14,10 @@ from ..bridge import hub
 from .evidence import now
 from .subject import Subject
 
-_PACKAGES = ("megaferry", "megatron-core", "torch", "transformers", "transformer-engine")
+_PACKAGES = (
+    *("megaferry", "megatron-core", "torch", "transformers", "transformer-engine"),
+    *("tokenizers", "numpy", "nvidia-resiliency-ext"),
+)
 
 
 def provenance(subject: Subject) -> dict[str, str]:
@@ -27,12 +30,17 @@ def provenance(subject: Subject) -> dict[str, str]:
         "source_sha256": digest(location.folder, source_files),
         "checkpoint": str(folder),
         "checkpoint_sha256": digest(folder, (p for p in folder.rglob("*") if p.is_file())),
-        **{package: _version(package) for package in _PACKAGES},
-        "python": platform.python_version(),
-        "hardware": _hardware(),
+        **circumstances(subject),
         "verified_at": now(),
     }
     return {name: value for name, value in found.items() if value}
+
+
+def circumstances(subject: Subject) -> dict[str, str]:
+    """Return the part of it that reads no weights."""
+    versions = {package: found for package in _PACKAGES if (found := _version(package))}
+    machine = {"python": platform.python_version(), "hardware": _hardware()}
+    return {"family": subject.source.config.family.model_type, **versions, **machine}
 
 
 def digest(folder: Path, files: Iterable[Path]) -> str:

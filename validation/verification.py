@@ -10,7 +10,7 @@ import torch
 from ..profiles.errors import EnvironmentFailure, InputError
 from .evidence import Findings, judged
 from .gates import config, coverage, finite, gradients, logits, parallel, round_trip, tokenizer
-from .provenance import provenance
+from .provenance import circumstances, provenance
 from .running.reference import ReferenceFailure
 from .subject import RECONVERT, Subject
 
@@ -52,7 +52,7 @@ def verify_export(subject: Subject) -> Findings:
     """Run the `export` gate: the exported model's logits against the trained checkpoint's."""
     subject.source.check()
     findings = _run("export", partial(logits.check, name="export", bf16=False), subject)
-    return findings + Findings(lossy_steps=subject.lossy_steps)
+    return findings + Findings(provenance=circumstances(subject), lossy_steps=subject.lossy_steps)
 
 
 def _run(name: str, check: Callable[[Subject], Findings], subject: Subject) -> Findings:

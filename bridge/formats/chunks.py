@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,6 +10,7 @@ from pathlib import Path
 from threading import Lock
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from ..boxes import Box, BoxIndex, Shape, locate, shape_of, volume
 from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, bits
@@ -110,7 +110,7 @@ def _check(path: Path, checksum: Checksum) -> None:
         for done in range(0, checksum.length, len(buffer)):
             piece = buffer[: checksum.length - done].data
             _fill(file.fileno(), piece, checksum.offset + done, path)
-            crc = zlib.crc32(piece, crc)
+            crc = zlib_ng.crc32(piece, crc)
     if crc != checksum.crc:
         raise DamagedError(f"its bytes in {path} do not match their checksum")
 

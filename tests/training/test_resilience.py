@@ -20,6 +20,7 @@ from megaferry.training.run import prepare, train
 from megaferry.validation.evidence import Evidence
 from megaferry.validation.reports.pages import write_reports
 from megaferry.validation.training import check_training
+from processes import assert_gone
 
 LONG = {"train.steps": 24, "train.save_every": 4, "parallel.dp": 2}
 WATCHED = {"train.steps": 11, "train.seq_len": 128, "stragglers.report_time_interval": 0.001}
@@ -171,25 +172,6 @@ class Saboteur:
         elif isinstance(event, Step) and event.step == self.due:
             self.due = None
             self.deeds.pop(0)(self.pids)
-
-
-def assert_gone(processes):
-    """Wait a moment for processes to end. One that nobody has reaped has ended too."""
-
-    def alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 10
-    while (left := [p for p in processes if alive(p)]) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    commands = [process.cmdline() for process in left]
-    for process in left:
-        process.kill()
-    assert processes
-    assert not commands
 
 
 def sabotaged(bench, folder, *deeds, **settings):

@@ -1,0 +1,110 @@
+"""`megaferry runs`, `upload`, `clean` and `doctor`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..profiles.errors import EnvironmentFailure
+from ..profiles.text import size
+from .options import Json
+from .output import command
+
+
+def runs(as_json: Json = False) -> None:
+    """List the runs of this MEGAFERRY_HOME, the latest first."""
+    with command(as_json=as_json) as (result, _):
+        from ..tasks import catalog
+        from .tables import say, table
+
+        found = catalog.runs()
+        stated = [
+            asdict(r) | {"folder": str(r.folder), "changed": r.changed.isoformat()} for r in found
+        ]
+        rows = [(f"{r.changed:%Y-%m-%d %H:%M}", r.status, r.model, str(r.folder)) for r in found]
+
+        def show() -> None:
+            table(rows, "Changed", "Status", "Model", "Folder") if rows else say(
+                "There are no runs."
+            )
+            if waiting := sum(run.awaits_upload for run in found):
+                say(
+                    f"MLflow lacks the evidence of {waiting}; `megaferry upload` sends it.",
+                    "yellow",
+                )
+
+        result.document, result.show = {"runs": stated}, show
+
+
+def upload(
+    folders: Annotated[
+        list[Path] | None,
+        Argument(metavar="[DIR]...", help="Run folders. The default is all that wait for it."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Send MLflow the evidence of runs that finished while it was down."""
+    with command(as_json=as_json) as (result, _):
+        from ..tasks.embedded import configure
+        from ..tasks.uploading import upload
+        from .tables import say
+
+        configure()
+        sent: list[dict[str, str]] = []
+        result.document = {"uploaded": sent}
+        for folder, evidence in upload(folders or ()):
+            sent.append({"folder": str(folder), **dict(evidence.mlflow or {})})
+        lines = [f"Uploaded {run['folder']} as the run {run['run_id']}." for run in sent]
+        result.show = lambda: say("\n".join(lines) or "MLflow lacks nothing.")
+
+
+def clean(
+    older_than: Annotated[
+        float, Option(min=0, max=36500, metavar="DAYS", help="Spare the runs that changed since.")
+    ] = 30,
+    delete: Annotated[
+        bool, Option("--delete", help="Remove them. Otherwise they are only listed.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Clear the cache of tokens, and the old runs under MEGAFERRY_HOME with their weights."""
+    with command(as_json=as_json) as (result, _):
+        from ..tasks import cleaning
+        from .tables import say, table
+
+        found = cleaning.candidates(older_than)
+        for candidate in found if delete else ():
+            cleaning.remove(candidate)
+        freed = sum(candidate.nbytes for candidate in found if not candidate.kept_because)
+        fate = "removed" if delete else "would be removed"
+        rows = [
+            (
+                c.kind,
+                size(c.nbytes),
+                str(c.path),
+                f"kept: {c.kept_because}" if c.kept_because else fate,
+            )
+            for c in found
+        ]
+
+        def show() -> None:
+            table(rows)
+            say(f"Freed {size(freed)}." if delete else f"--delete would free {size(freed)}.")
+
+        stated = [asdict(candidate) | {"path": str(candidate.path)} for candidate in found]
+        result.document = {"deleted": delete, "bytes": freed, "candidates": stated}
+        result.show = show if found else lambda: say("There is nothing to clear.")
+
+
+def doctor(as_json: Json = False) -> None:
+    """Report versions, devices and servers, and what is missing."""
+    with command(as_json=as_json) as (result, _):
+        from ..tasks.doctor import examine
+        from .tables import table
+
+        findings = examine()
+        result.document = {"findings": [asdict(finding) for finding in findings]}
+        result.show = lambda: table([(f.name, f.status, f.detail) for f in findings])
+        if failed := [finding.name for finding in findings if finding.status == "failed"]:
+            raise EnvironmentFailure(f"not in order: {', '.join(failed)}", "The report says why.")

@@ -1,0 +1,62 @@
+"""A conversion alone, in either direction, on this machine or on a cluster."""
+
+import time
+from pathlib import Path
+
+from ..bridge.conversion import Conversion
+from ..profiles.errors import InputError
+from ..profiles.loading import load_profile
+from ..profiles.text import size
+from ..tasks import conversion as tasks
+from ..tasks.reporting import summarize
+from ..tasks.tracking import tracked
+from .job import job
+
+
+@job
+def convert(
+    checkpoint: str,
+    model: str | None = None,
+    out: str | None = None,
+    like: str | None = None,
+    iteration: int | None = None,
+    profiles: list[str] | None = None,
+    overrides: list[str] | None = None,
+    force: bool = False,
+) -> Path:
+    """Import `model` as `checkpoint`, or export `checkpoint` to `out`. It runs no gate.
+
+    Args:
+        checkpoint: The Megatron checkpoint that is written or read.
+        model: To import: a Hub id, with an optional `@revision`, or a folder.
+        out: To export: the Hugging Face folder to write.
+        like: For an export, a model with the config and tokenizer that the checkpoint lacks.
+        iteration: For an export, which iteration. The default is the latest.
+        profiles: Names of shipped profiles, or YAML files. Later ones win.
+        overrides: Settings as `KEY=VALUE`. They win over the profiles.
+        force: Replace what the destination holds.
+    """
+    profile = load_profile(profiles or (), overrides or ())
+    conversion: Conversion
+    if model and not (out or like or iteration is not None):
+        conversion = tasks.map_import(model, Path(checkpoint), profile.convert, force)
+    elif out and not model:
+        conversion = tasks.map_checkpoint(
+            Path(checkpoint), Path(out), profile.convert, like, iteration
+        )
+    else:
+        raise InputError(
+            "this is neither an import nor an export",
+            "Give `checkpoint` with either `model`, or `out` and perhaps `like` and `iteration`.",
+        )
+    source, written = model or checkpoint, conversion.staging.destination
+    with tracked(f"convert {source}", source, profile) as tracker:
+        started = time.monotonic()
+        tasks.convert(conversion, profile.convert, profile.cluster, force=force)
+        seconds = time.monotonic() - started
+        tracker.log_metrics({"bytes": conversion.nbytes, "seconds": seconds}, 0)
+        tracker.end("FINISHED")
+        lines = [f"Wrote {size(conversion.nbytes)} to `{written}` in {seconds:.1f} s."]
+        lines += [f"Lossy step: {step}." for step in conversion.lossy_steps]
+        summarize("\n\n".join(lines), tracker)
+    return written

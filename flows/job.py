@@ -1,0 +1,94 @@
+"""What makes a function one of megaferry's flows."""
+
+import logging
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from datetime import date
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from prefect import Flow
+from prefect.context import FlowRunContext
+from prefect.logging.handlers import APILogHandler
+from prefect.runtime import flow_run
+
+from ..profiles.errors import GateError, InputError
+from ..profiles.text import printable
+from ..tasks import catalog
+from ..validation.evidence import Evidence
+from .server import reach_prefect
+
+#: The parameters that name something to be written.
+_DESTINATIONS = ("out", "checkpoint")
+#: The parameters that name a run. The first that is given does.
+_SUBJECTS = ("model", "checkpoint", "spec", "matrix")
+
+
+class _Job[**P, R](Flow[P, R]):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        reach_prefect()
+        return super().__call__(*args, **kwargs)  # pyright: ignore[reportUnknownVariableType]
+
+
+class _Relay(APILogHandler):
+    """Shows megaferry's log on the flow run's page."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if FlowRunContext.get():
+            super().emit(record)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def job[**P, R](function: Callable[P, R]) -> Flow[P, R]:
+    """Make a flow whose runs have a readable name and show their log in Prefect."""
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        _check_destinations()
+        if out := flow_run.parameters.get("out"):
+            catalog.register(Path(out).expanduser().resolve())
+        with _relayed_log():
+            return function(*args, **kwargs)
+
+    def name() -> str:
+        given = (flow_run.parameters.get(parameter) for parameter in _SUBJECTS)
+        subject = Path(next(filter(None, given), str(date.today()))).name
+        return f"{function.__name__} {subject.partition('@')[0]}"
+
+    return _Job(run, flow_run_name=name, persist_result=False)
+
+
+def passed(evidence: Evidence) -> Evidence:
+    """Return the evidence, or fail the flow run if a gate has failed."""
+    if evidence.verdict == "failed":
+        raise GateError(evidence.summary, f"See {evidence.paths['report']}.")
+    return evidence
+
+
+def _check_destinations() -> None:
+    context = FlowRunContext.get()
+    if not (context and context.flow_run and context.flow_run.deployment_id):
+        return
+    for name in _DESTINATIONS:
+        if (path := flow_run.parameters.get(name)) and not Path(path).expanduser().is_absolute():
+            raise InputError(
+                f"{name}={path} is relative, and a worker removes its current folder after a run",
+                "Give a full path.",
+            )
+
+
+@contextmanager
+def _relayed_log() -> Generator[None]:
+    logger, relay = logging.getLogger("megaferry"), _Relay()
+    level = logger.level
+    if not any(isinstance(handler, _Relay) for handler in logger.handlers):
+        logger.addHandler(relay)
+        logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(relay)
+        logger.setLevel(level)

@@ -1,0 +1,96 @@
+"""The nightly regression: migrate every cell of a matrix, and compare it with its good runs."""
+
+import logging
+import shutil
+
+from ..profiles.errors import GateError, InputError, MegaferryError
+from ..profiles.matrix import Cell
+from ..tasks.baselines import check_regression
+from ..tasks.nightly_job import NightlyJob, preflight_nightly
+from ..tasks.reporting import report
+from ..tasks.tracking import Tracker, tracked
+from ..validation.evidence import Evidence, FailedCase, Findings, judged, skipped
+from ..validation.regression import gate_of
+from .job import job, passed
+from .migration import migrate
+from .notifying import notifying
+
+_log = logging.getLogger(__name__)
+
+
+@job
+def nightly(
+    matrix: str | None = None,
+    out: str | None = None,
+    profiles: list[str] | None = None,
+    overrides: list[str] | None = None,
+    notify: str | None = None,
+    accept: bool = False,
+) -> Evidence:
+    """Migrate every cell of a matrix from scratch, and compare it with its last good runs.
+
+    Args:
+        matrix: A YAML file of models, layouts and recipes. The default runs on two cores.
+        out: A new folder for the reports. The default lies under `MEGAFERRY_HOME`.
+        profiles: Names of shipped profiles, or YAML files, for every cell. The matrix wins.
+        overrides: Settings as `KEY=VALUE`, for every cell. They win over the matrix.
+        notify: The notification block that is told of a failure, as `TYPE/NAME`.
+        accept: Take tonight's results as the new baseline, after an intended change.
+
+    Raises:
+        GateError: A cell failed or regressed. The evidence is in `out`.
+    """
+    with notifying(notify, "megaferry's nightly failed") as details:
+        given = preflight_nightly(matrix, out, profiles or (), overrides or ())
+        name, folder, cells = given.matrix.name, given.folder, given.matrix.cells()
+        with folder.claimed(), tracked(f"nightly {name}", name, None, matrix=name) as tracker:
+            findings = sum((_run(cell, given, tracker, accept) for cell in cells), Findings())
+            required = tuple(cell.name for cell in cells)
+            evidence = report(findings, required, f"nightly {name}", folder, tracker)
+        details += [f"- {case.symptom}" for case in evidence.failed_cases[1:]]
+        details += [tracker.link] if tracker.link else []
+        return passed(evidence)
+
+
+def _run(cell: Cell, given: NightlyJob, tracker: Tracker, accept: bool) -> Findings:
+    """Run one cell. Whatever goes wrong in it is a finding, and the next one runs."""
+    _log.info("cell %s", cell.name)
+    folder = given.folder_of(cell)
+    tracker.child_tags = {"matrix": given.matrix.name, "cell": cell.name}
+    try:
+        evidence = migrate(cell.model, str(folder.path), given.profiles, given.overrides_of(cell))
+    except GateError:
+        cases = Evidence.read(folder.path).failed_cases
+        return _failed(
+            cell,
+            [
+                case.model_copy(
+                    update={"symptom": f"{cell.name} failed {case.gate}: {case.symptom}"}
+                )
+                for case in cases
+            ],
+        )
+    except Exception as error:
+        known = error if isinstance(error, MegaferryError) else MegaferryError(repr(error))
+        case = FailedCase(
+            gate=cell.name,
+            owner="config" if isinstance(error, InputError) else "environment",
+            symptom=f"{cell.name} could not run: {known.cause}",
+            fix_actions=[known.remedy or "Run the cell alone, with MEGAFERRY_DEBUG=1."],
+            recheck_command=given.command_of(cell),
+        )
+        return _failed(cell, [case])
+
+    command = given.recheck_command
+    compared = check_regression(cell.name, evidence, given.matrix, tracker, command, accept)
+    if compared.holds(()):  # Nobody needs these weights, and they would fill the disk in a month.
+        for weights in (folder.megatron, folder.trained, folder.hf, folder.adapter):
+            shutil.rmtree(weights, ignore_errors=True)
+    gates = sum(gate.status == "passed" for gate in evidence.gates)
+    return judged(cell.name, [], {"passed_gates": gates}, {}) + compared
+
+
+def _failed(cell: Cell, cases: list[FailedCase]) -> Findings:
+    _log.warning("%s", cases[0].symptom)
+    own = [case.model_copy(update={"gate": cell.name}) for case in cases]
+    return judged(cell.name, own, {}, {}) + skipped(gate_of(cell.name), "the cell failed")

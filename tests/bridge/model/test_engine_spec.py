@@ -1,0 +1,64 @@
+"""Megatron-Core's Transformer Engine spec asks for keys that we write.
+
+The spec can be made without a GPU, though no layer of it can, so its tree gives the keys.
+"""
+
+from dataclasses import fields
+from functools import partial
+
+import pytest
+import torch
+from megatron.core.extensions import transformer_engine_spec_provider as provider
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
+from megatron.core.transformer.spec_utils import ModuleSpec
+
+from megaferry.bridge import AutoBridge
+from megaferry.bridge.checkpoint import open_checkpoint
+from megaferry.bridge.families.registry import BUILT_IN
+from megaferry.bridge.model.build import transformer_config
+from stock import architecture_of
+from tiny import save_tiny
+
+
+def weights_in(spec, path):
+    if isinstance(spec, ModuleSpec | partial):
+        parts = spec.submodules if isinstance(spec, ModuleSpec) else spec.keywords.get("submodules")
+        for field in fields(parts) if parts else ():
+            # Megatron saves the experts under their module's name twice.
+            name = "experts.experts" if field.name == "experts" else field.name
+            yield from weights_in(getattr(parts, field.name), f"{path}{name}.")
+        return
+    kind = getattr(spec, "__name__", "")
+    if "LayerNormColumn" in kind:
+        yield f"{path}layer_norm_weight"
+    if "TE" in kind and ("Linear" in kind or "Norm" in kind):
+        yield f"{path}weight"
+
+
+def is_built(key, model):
+    """The spec also names modules that a layer builds only if its config asks for them."""
+    if "shared_experts" in key:
+        return bool(model.moe_shared_expert_intermediate_size)
+    if "linear_q_" in key:
+        return ("linear_q_proj" in key) != bool(model.q_lora_rank)
+    return True
+
+
+@pytest.mark.parametrize("family", BUILT_IN)
+def test_every_weight_of_the_spec_is_in_the_checkpoint(family, tmp_path, monkeypatch):
+    # The one thing that the spec asks of Transformer Engine itself is its version.
+    monkeypatch.setattr(provider, "is_te_min_version", lambda _: True)
+    checkpoint = AutoBridge.import_ckpt(save_tiny(tmp_path / "source", family), tmp_path / "ckpt")
+    model, opened = architecture_of(checkpoint), open_checkpoint(checkpoint)
+    specs = get_gpt_decoder_layer_specs(transformer_config(model, torch.float32), True)
+    stacked = model.moe_layer_freq == 1
+    asked = {
+        key
+        for number, spec in enumerate(specs)
+        for key in weights_in(spec, "decoder.layers." if stacked else f"decoder.layers.{number}.")
+        if is_built(key, model)
+    }
+    assert len(asked) >= 6
+    assert asked - opened.stored.keys() == set()
+    with_extra_state = {item.partition("._extra_state")[0] for item in opened.items}
+    assert {key.rpartition(".")[0] for key in asked} - with_extra_state == set()
