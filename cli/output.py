@@ -53,10 +53,12 @@ class Result:
     Attributes:
         document: What `--json` prints.
         show: Prints it for people.
+        is_printed: Whether the command has printed it already, because it goes on running.
     """
 
     document: dict[str, Any] | None = None
     show: Callable[[], None] | None = None
+    is_printed: bool = False
 
 
 @contextmanager
@@ -74,7 +76,7 @@ def command(*, as_json: bool) -> Generator[tuple[Result, Reporter]]:
         print("Interrupted. The same command continues where this one stopped.", file=sys.stderr)
         raise typer.Exit(130) from None
 
-    if as_json:
+    if as_json and not result.is_printed:
         document = dict(result.document or {})
         if failure and "verdict" not in document:
             document["error"] = {"cause": failure.cause, "remedy": failure.remedy}

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,51 +13,58 @@ from ..profiles.errors import GateError
 from .options import Json, Overrides, Profiles
 from .output import command
 
-Port = Annotated[int, Option(min=1, max=65535, metavar="N")]
+Matrix = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="The nightly's models, layouts and recipes."),
+]
+Notify = Annotated[
+    str | None,
+    Option(metavar="TYPE/NAME", help="The Prefect block that is told when the nightly fails."),
+]
+_READY = """Prefect  {prefect}
+MLflow   {mlflow}
+Logs     {logs}
+
+In another terminal:
+  export PREFECT_API_URL={prefect_api} MLFLOW_TRACKING_URI={mlflow}
+  prefect deployment run migrate/default --watch"""
 
 
-def up(prefect_port: Port = 4200, mlflow_port: Port = 5000, as_json: Json = False) -> None:
+def up(
+    prefect_port: Annotated[int, Option(min=1, max=65535, metavar="N")] = 4200,
+    mlflow_port: Annotated[int, Option(min=1, max=65535, metavar="N")] = 5000,
+    matrix: Matrix = None,
+    notify: Notify = None,
+    as_json: Json = False,
+) -> None:
     """Run a Prefect server, a worker and MLflow's UI on loopback, until Ctrl-C."""
-    # The addresses are wanted while the command still runs, and standard output is set aside then.
-    with os.fdopen(os.dup(1), "w") as stdout, command(as_json=False) as (_, reporter):
-        reporter.doing("starting Prefect and MLflow")
-        from ..flows.service import serve
+    # The addresses are wanted while the command still runs, when standard output is set aside.
+    with os.fdopen(os.dup(1), "w") as stdout, command(as_json=as_json) as (result, reporter):
+        from ..profiles.matrix import read_matrix
 
-        with (
-            suppress(KeyboardInterrupt),
-            serve(prefect_port=prefect_port, mlflow_port=mlflow_port) as service,
-        ):
-            addresses = {
-                "prefect": service.prefect,
-                "prefect_api": service.api,
-                "mlflow": service.mlflow,
-            }
-            lines = [
-                f"Prefect  {service.prefect}",
-                f"MLflow   {service.mlflow}",
-                f"Logs     {service.logs}",
-                "\nIn another terminal:",
-                f"  export PREFECT_API_URL={service.api} MLFLOW_TRACKING_URI={service.mlflow}",
-                "  prefect deployment run migrate/default --watch",
-            ]
+        read_matrix(matrix)
+        reporter.doing("starting Prefect and MLflow")
+        from ..flows.service import Addresses, serve
+
+        def announce(addresses: Addresses) -> None:
             reporter.done()
-            print(json.dumps(addresses) if as_json else "\n".join(lines), file=stdout, flush=True)
-            service.watch()
+            result.is_printed, stated = True, asdict(addresses)
+            stdout.write((json.dumps(stated) if as_json else _READY.format(**stated)) + "\n")
+            stdout.flush()
+
+        given = {"matrix": matrix and str(matrix.expanduser().resolve()), "notify": notify}
+        nightly = {name: value for name, value in given.items() if value}
+        with suppress(KeyboardInterrupt):
+            serve(announce, prefect_port=prefect_port, mlflow_port=mlflow_port, nightly=nightly)
 
 
 def nightly(
-    matrix: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Models, layouts and recipes. The default runs on two cores."),
-    ] = None,
+    matrix: Matrix = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="A new folder. The default is under MEGAFERRY_HOME."),
     ] = None,
-    notify: Annotated[
-        str | None,
-        Option(metavar="TYPE/NAME", help="The Prefect notification block to tell of a failure."),
-    ] = None,
+    notify: Notify = None,
     accept: Annotated[
         bool, Option("--accept", help="Take these results as the new baseline.")
     ] = False,

@@ -9,7 +9,7 @@ from ..tasks.baselines import check_regression
 from ..tasks.nightly_job import NightlyJob, preflight_nightly
 from ..tasks.reporting import report
 from ..tasks.tracking import Tracker, tracked
-from ..validation.evidence import Evidence, FailedCase, Findings, judged, skipped
+from ..validation.evidence import Evidence, FailedCase, Findings, Location, Owner, judged, skipped
 from ..validation.regression import gate_of
 from .job import job, passed
 from .migration import migrate
@@ -59,27 +59,10 @@ def _run(cell: Cell, given: NightlyJob, tracker: Tracker, accept: bool) -> Findi
     tracker.child_tags = {"matrix": given.matrix.name, "cell": cell.name}
     try:
         evidence = migrate(cell.model, str(folder.path), given.profiles, given.overrides_of(cell))
-    except GateError:
-        cases = Evidence.read(folder.path).failed_cases
-        return _failed(
-            cell,
-            [
-                case.model_copy(
-                    update={"symptom": f"{cell.name} failed {case.gate}: {case.symptom}"}
-                )
-                for case in cases
-            ],
-        )
     except Exception as error:
-        known = error if isinstance(error, MegaferryError) else MegaferryError(repr(error))
-        case = FailedCase(
-            gate=cell.name,
-            owner="config" if isinstance(error, InputError) else "environment",
-            symptom=f"{cell.name} could not run: {known.cause}",
-            fix_actions=[known.remedy or "Run the cell alone, with MEGAFERRY_DEBUG=1."],
-            recheck_command=given.command_of(cell),
-        )
-        return _failed(cell, [case])
+        case = _case(cell, given, error)
+        _log.warning("%s", case.symptom)
+        return judged(cell.name, [case], {}, {}) + skipped(gate_of(cell.name), "the cell failed")
 
     command = given.recheck_command
     compared = check_regression(cell.name, evidence, given.matrix, tracker, command, accept)
@@ -90,7 +73,21 @@ def _run(cell: Cell, given: NightlyJob, tracker: Tracker, accept: bool) -> Findi
     return judged(cell.name, [], {"passed_gates": gates}, {}) + compared
 
 
-def _failed(cell: Cell, cases: list[FailedCase]) -> Findings:
-    _log.warning("%s", cases[0].symptom)
-    own = [case.model_copy(update={"gate": cell.name}) for case in cases]
-    return judged(cell.name, own, {}, {}) + skipped(gate_of(cell.name), "the cell failed")
+def _case(cell: Cell, given: NightlyJob, error: Exception) -> FailedCase:
+    known = error if isinstance(error, MegaferryError) else MegaferryError(repr(error))
+    owner: Owner = "config" if isinstance(error, InputError) else "environment"
+    what, location = "could not run", Location()
+    if isinstance(error, GateError):
+        evidence = Evidence.read(given.folder_of(cell).path)
+        what = f"failed {', '.join(g.name for g in evidence.gates if g.status == 'failed')}"
+        for case in evidence.failed_cases:
+            if case.symptom == evidence.summary:
+                owner, location = case.owner, case.location
+    return FailedCase(
+        gate=cell.name,
+        owner=owner,
+        location=location,
+        symptom=f"{cell.name} {what}: {known.cause}",
+        fix_actions=[known.remedy or "Run the cell alone, with MEGAFERRY_DEBUG=1."],
+        recheck_command=given.command_of(cell),
+    )

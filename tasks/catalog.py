@@ -54,7 +54,10 @@ def runs() -> list[Run]:
 def _describe(folder: Path) -> Run:
     status, model = "unfinished", ""
     evidence, private = folder / record.FILE, (folder / LOCK).parent
-    times = {path: path.stat().st_mtime for path in (evidence, *private.glob("*")) if path.exists()}
+    times: dict[Path, float] = {}
+    for path in (evidence, *private.glob("*"), *private.glob("*/*")):
+        with suppress(OSError):
+            times[path] = path.stat().st_mtime
     if evidence in times:
         try:
             stored = record.Evidence.read(folder)

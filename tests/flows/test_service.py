@@ -72,6 +72,7 @@ def team(tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
     prefect, mlflow = free_ports(2)
     command = (*MEGAFERRY, "up", "--prefect-port", prefect, "--mlflow-port", mlflow, "--json")
+    command += ("--notify", "custom-webhook/team")
     options = {
         "env": os.environ | {"MEGAFERRY_HOME": str(folder / "home"), "HF_TOKEN": TOKEN},
         "stdout": subprocess.PIPE,
@@ -93,6 +94,7 @@ def test_every_deployment_has_typed_and_described_parameters(team):
             assert parameter["description"]
             assert parameter.keys() & {"type", "anyOf"}
     assert [s["schedule"]["cron"] for s in deployments["nightly"]["schedules"]] == ["0 2 * * *"]
+    assert deployments["nightly"]["parameters"] == {"notify": "custom-webhook/team"}
 
 
 def test_all_listen_on_loopback(team):
