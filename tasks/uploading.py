@@ -28,8 +28,9 @@ def upload(folders: Sequence[Path] = ()) -> Iterator[tuple[Path, Evidence]]:
         from .tracking import Tracker
 
         with run.claimed():
-            tracker = Tracker(book)
-            evidence = store_evidence(Evidence.read(run.path), run.path, tracker)
+            evidence, tracker = Evidence.read(run.path), Tracker(book)
+            if not tracker.failure:
+                evidence = store_evidence(evidence, run.path, tracker)
         if tracker.failure:
             raise EnvironmentFailure(
                 f"{run.path} was not uploaded", "Check MLFLOW_TRACKING_URI, and try again."

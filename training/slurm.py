@@ -13,6 +13,7 @@ from ..profiles.errors import EnvironmentFailure, InputError
 from .events import Event, Note
 from .job import Job
 from .launcher import LOG, Launch, supervise
+from .layout import gpus_per_node
 
 #: The node on which Slurm runs the script.
 FIRST_NODE_VARIABLE = "MEGAFERRY_FIRST_NODE"
@@ -34,7 +35,7 @@ exec srun --kill-on-bad-exit {{command}}
 def submit(job: Job, on_event: Callable[[Event], None] | None) -> Launch:
     """Run one `training.node` on each node of a new allocation, until they end."""
     nodes, script = job.profile.machine.nodes, job.workspace / "job.sbatch"
-    ranks, on_gpus = job.layout.ranks // nodes, bool(job.profile.machine.gpus)
+    ranks, on_gpus = job.layout.ranks // nodes, bool(gpus_per_node(job.profile))
     node = [sys.executable, "-P", "-m", "megaferry.training.node", str(job.workspace)]
     with writing(job.workspace):
         write_file(script, _SCRIPT.format(command=shlex.join(node)).encode())

@@ -123,7 +123,8 @@ def inside():
     """
     if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("needs iproute2, and the right to make a network namespace")
-    script = "ip link set lo up && echo && exec sleep infinity"
+    # With 127.0.0.1 alone, glibc tells Slurm that there is no IPv4.
+    script = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo && exec sleep infinity"
     with running("unshare", "--net", "sh", "-c", script, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         yield ("nsenter", f"--target={holder.pid}", "--net")

@@ -15,7 +15,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.families.registry import BUILT_IN
-from megaferry.bridge.model.build import transformer_config
+from megaferry.bridge.model.build import single_rank, transformer_config
 from stock import architecture_of
 from tiny import save_tiny
 
@@ -28,10 +28,11 @@ def weights_in(spec, path):
             name = "experts.experts" if field.name == "experts" else field.name
             yield from weights_in(getattr(parts, field.name), f"{path}{name}.")
         return
-    kind = getattr(spec, "__name__", "")
+    # Without Transformer Engine its linears are nameless placeholders, each an object of its own.
+    kind = next((name for name, known in vars(provider).items() if spec and known is spec), "")
     if "LayerNormColumn" in kind:
         yield f"{path}layer_norm_weight"
-    if "TE" in kind and ("Linear" in kind or "Norm" in kind):
+    if "Linear" in kind or "Norm" in kind:
         yield f"{path}weight"
 
 
@@ -50,7 +51,8 @@ def test_every_weight_of_the_spec_is_in_the_checkpoint(family, tmp_path, monkeyp
     monkeypatch.setattr(provider, "is_te_min_version", lambda _: True)
     checkpoint = AutoBridge.import_ckpt(save_tiny(tmp_path / "source", family), tmp_path / "ckpt")
     model, opened = architecture_of(checkpoint), open_checkpoint(checkpoint)
-    specs = get_gpt_decoder_layer_specs(transformer_config(model, torch.float32), True)
+    with single_rank():
+        specs = get_gpt_decoder_layer_specs(transformer_config(model, torch.float32), True)
     stacked = model.moe_layer_freq == 1
     asked = {
         key
@@ -58,7 +60,8 @@ def test_every_weight_of_the_spec_is_in_the_checkpoint(family, tmp_path, monkeyp
         for key in weights_in(spec, "decoder.layers." if stacked else f"decoder.layers.{number}.")
         if is_built(key, model)
     }
-    assert len(asked) >= 6
+    for name in ("linear_proj.weight", "linear_fc2.weight", "layer_norm_weight"):
+        assert any(key.endswith(name) for key in asked)
     assert asked - opened.stored.keys() == set()
     with_extra_state = {item.partition("._extra_state")[0] for item in opened.items}
     assert {key.rpartition(".")[0] for key in asked} - with_extra_state == set()
