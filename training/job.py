@@ -135,8 +135,9 @@ def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
         yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
     if data.chat_template and not data.chat_template.expanduser().is_file():
         yield f"data.chat_template: {data.chat_template} is no file"
-    if profile.machine.nodes > 1 and not gpus_per_node(profile):
-        yield "machine.nodes above 1 needs machine.gpus"
+    machine = profile.machine
+    if machine.nodes > 1 and machine.gpus is None and profile.cluster.launcher == "slurm":
+        yield "several nodes under Slurm need machine.gpus, which cannot be looked up from here"
     looking = profile.stragglers
     if looking.enabled and not (looking.calc_relative_gpu_perf or looking.calc_individual_gpu_perf):
         yield "stragglers.enabled needs relative or individual scores"

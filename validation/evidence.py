@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.formats.files import DamagedError, read_json
 from ..profiles.errors import InputError
+from ..profiles.secrets import redacted_json
 
 FORMAT = 1
 FILE = "evidence.json"
@@ -195,7 +196,7 @@ class Evidence(Findings):
 
     def to_json(self) -> str:
         """Return the record as it is stored, with the verdict first."""
-        stored = json.loads(self.model_dump_json(exclude_none=True))
+        stored = json.loads(redacted_json(self.model_dump_json(exclude_none=True)))
         first = {name: stored[name] for name in ("format", "verdict", "summary", "model")}
         return json.dumps(first | stored, indent=2) + "\n"
 
