@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import convert, inspect, migrate, train, verify
+from . import convert, inspect, migrate, port, train, verify
 from .output import quieten_dependencies
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command("import")(convert.import_model)
 app.command("export")(convert.export_checkpoint)
 app.command("verify")(verify.verify)
 app.command("train")(train.train)
+app.command("port")(port.port)
 
 
 def main() -> None:

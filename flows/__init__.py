@@ -6,6 +6,7 @@ from ..tasks.embedded import configure
 configure()
 
 from .migration import migrate  # noqa: E402
+from .porting import port  # noqa: E402
 from .training import train  # noqa: E402
 
-__all__ = ["migrate", "train"]
+__all__ = ["migrate", "port", "train"]
