@@ -53,6 +53,8 @@ def _show(evidence: Evidence) -> None:
         say(f"  {name:<11} {path}")
     if tracking := evidence.mlflow:
         say(f"  {'mlflow':<11} run {tracking.run_id} in {tracking.tracking_uri}")
+    if passed and evidence.port and evidence.port.train_command:
+        say(f"Train it with: {evidence.port.train_command}")
 
 
 def _result(gate: Gate) -> str:

@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 
 def train(
     model: Annotated[
-        str,
-        Argument(metavar="CHECKPOINT|MODEL", help="A Megatron checkpoint, a Hub id or a folder."),
-    ],
+        str | None,
+        Argument(
+            metavar="[CHECKPOINT|MODEL]",
+            help="A Megatron checkpoint, a Hub id or a folder. A ported profile names its own.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="The run folder. The default is under MEGAFERRY_HOME."),
@@ -51,7 +54,7 @@ def train(
 
         reach_prefect()
         with suppress(GateError):
-            train(str(job.source), str(job.folder.path), profiles, overrides, force)
+            train(job.argument, str(job.folder.path), profiles, overrides, force)
         present(Evidence.read(job.folder.path), result)
 
 

@@ -17,12 +17,13 @@ from ..tasks.run_folder import key
 from ..tasks.tracking import Tracker, tracked
 from ..tasks.training_job import TrainingJob, preflight_training
 from ..tasks.verification import verify_export
+from ..training.checkpoints import iteration
 from ..validation.evidence import Evidence, Findings, skipped
 
 
 @flow(flow_run_name="train {model}", persist_result=False)
 def train(
-    model: str,
+    model: str | None = None,
     out: str | None = None,
     profiles: list[str] | None = None,
     overrides: list[str] | None = None,
@@ -32,6 +33,7 @@ def train(
 
     Args:
         model: A Megatron checkpoint, a Hugging Face folder, or a Hub id with an optional revision.
+            A ported profile names its own.
         out: The run folder. The default lies under `MEGAFERRY_HOME`.
         profiles: Names of shipped profiles, or YAML files. Later ones win.
         overrides: Settings as `KEY=VALUE`. They win over the profiles.
@@ -41,7 +43,7 @@ def train(
         GateError: A gate failed. The evidence is in the run folder.
     """
     job = preflight_training(model, out, profiles or (), overrides or (), force=force)
-    name, folder = str(job.source), job.folder
+    name, folder = job.name, job.folder
     with folder.claimed(), tracked(f"train {name}", name, job.profile) as tracker:
         findings = _import(job) + train_and_export(job, tracker, "train")
         evidence = report(findings, ("train", "export"), name, folder, tracker)
@@ -53,10 +55,11 @@ def train(
 def train_and_export(job: TrainingJob, tracker: Tracker, verb: str) -> Findings:
     """Run the stages that `train` and `migrate` share. `verb` says which of them this is."""
     folder = job.folder
-    words = ["megaferry", verb, str(job.source), "--out", str(folder.path), *job.profile.flags()]
+    named = ["megaferry", verb, *filter(None, [job.argument])]
+    command = shlex.join([*named, "--out", str(folder.path), *job.profile.flags()])
     findings = folder.once(
         "train",
-        partial(training.train, job, tracker, shlex.join(words)),
+        partial(training.train, job, tracker, command),
         inputs=job.training_inputs,
         output=folder.trained,
         survives_upgrades=True,
@@ -64,11 +67,15 @@ def train_and_export(job: TrainingJob, tracker: Tracker, verb: str) -> Findings:
     )
     if not findings.holds(("train",)):
         return findings + skipped("export", "there is no trained model")
-    return findings + _export(job)
+    return findings + (_export_gathered(job, command) if job.is_fsdp else _export(job))
 
 
 def _import(job: TrainingJob) -> Findings:
     if isinstance(job.source, Path):
+        return Findings()
+    if job.is_fsdp:
+        with job.folder.timed("download"):
+            training.fetch(job.source, job.profile)
         return Findings()
 
     def work() -> Findings:
@@ -95,3 +102,15 @@ def _export(job: TrainingJob) -> Findings:
 
     inputs = key(trained, stamp(folder.adapter.glob("*")), options.dtype, options.shard_size)
     return folder.once("export", work, inputs=inputs, output=folder.hf)
+
+
+def _export_gathered(job: TrainingJob, command: str) -> Findings:
+    folder, options = job.folder, job.profile.convert
+    last = iteration(folder.trained, job.profile.train.steps)
+    output = folder.weights if job.profile.model.model_id else folder.hf
+    for replaced in {folder.hf, folder.adapter, folder.weights} - {output}:
+        shutil.rmtree(replaced, ignore_errors=True)
+    work = partial(training.export_gathered, job, last, output, command)
+    inputs = key(stamp(last.glob("*.distcp")), options.dtype, options.shard_size)
+    findings = folder.once("export", work, inputs=inputs, output=output)
+    return findings + Findings(paths={output.name: str(output)})

@@ -1,3 +1,6 @@
-"""Probe another repository, and generate its FSDP2 plugins."""
+"""Probe another repository, generate its FSDP2 plugins, and prove them."""
 
-__all__: list[str] = []
+from .inputs import read_spec
+from .spec import Spec
+
+__all__ = ["Spec", "read_spec"]

@@ -1,8 +1,7 @@
 """Merge YAML profiles and `KEY=VALUE` overrides into one `Profile`."""
 
 import difflib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,25 +9,10 @@ import yaml
 from pydantic import ValidationError
 
 from .errors import InputError, listed
-from .settings import Profile
+from .reading import parse_yaml
+from .settings import PASSED_ON, Profile, dotted
 
 _SHIPPED = Path(__file__).parent / "shipped"
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, as YAML 1.2 does, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise yaml.YAMLError(f"{key} is given twice")
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(  # pyright: ignore[reportUnknownMemberType]
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
-)
 
 
 def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] = ()) -> Profile:
@@ -43,17 +27,20 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
     """
     flat: dict[str, Any] = {}
     for profile in profiles:
-        flat.update(_dotted(_read(profile)))
+        flat.update(dotted(_read(profile)))
     for override in overrides:
-        flat.update(_dotted(_parse(override)))
+        flat.update(dotted(_parse(override)))
 
     known = Profile().flat()
-    problems = [_unknown(key, [*known]) for key in flat if not _is_setting(key, known)]
-    nested: dict[str, dict[str, Any]] = {}
+    problems: list[str] = []
+    nested: dict[str, Any] = {}
     for key, value in flat.items():
-        if _is_setting(key, known):
-            section, _, name = key.partition(".")
-            nested.setdefault(section, {})[name] = value
+        if key in known or key.startswith(PASSED_ON):
+            _place(nested, key, value)
+        elif not any(real.startswith(f"{key}.") for real in (*known, *PASSED_ON)):
+            problems.append(_unknown(key, [*known]))
+        elif value is not None:
+            problems.append(f"{key} is a group of settings, and cannot be {value!r}")
     try:
         merged = Profile.model_validate(nested)
     except ValidationError as error:
@@ -67,21 +54,31 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
     return merged
 
 
-def _is_setting(key: str, known: dict[str, Any]) -> bool:
-    return key in known or key.startswith("megatron.")
+def is_shipped(profile: str) -> bool:
+    """Tell whether a profile is one of ours, and not a file."""
+    return profile in (path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def _place(nested: dict[str, Any], key: str, value: Any) -> None:
+    groups = next((g for g in PASSED_ON if key.startswith(g)), key[: key.rindex(".") + 1])
+    for group in groups.split(".")[:-1]:
+        nested = nested.setdefault(group, {})
+    nested[key.removeprefix(groups)] = value
 
 
 def _unknown(key: str, known: list[str]) -> str:
-    same_name = [real for real in known if real.endswith(f".{key.rpartition('.')[2]}")]
+    group, _, name = key.rpartition(".")
+    same_name = [real for real in known if real.endswith(f".{name}")]
     nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0)
-    return f"{key} is unknown; did you mean {nearest[0]}?"
+    extra = f" A plugin's own go under {group}.extra." if f"{group}.extra." in PASSED_ON else ""
+    return f"{key} is unknown; did you mean {nearest[0]}?{extra}"
 
 
 def _read(profile: str | Path) -> dict[str, Any]:
     shipped = {path.stem: path for path in _SHIPPED.glob("*.yaml")}
     path = shipped.get(str(profile), Path(profile).expanduser())
     try:
-        content = yaml.load(path.read_bytes(), _Loader)
+        content = parse_yaml(path.read_bytes())
     except OSError as error:
         raise InputError(
             f"cannot read the profile {profile}: {error.strerror}",
@@ -99,14 +96,6 @@ def _parse(override: str) -> dict[str, Any]:
     if not equals:
         raise InputError(f"the setting {override!r} has no value", "Write it as KEY=VALUE.")
     try:
-        return {key.strip(): yaml.load(text, _Loader)}
+        return {key.strip(): parse_yaml(text)}
     except yaml.YAMLError:
         return {key.strip(): text}
-
-
-def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict) and prefix != "megatron.":
-            yield from _dotted(cast("dict[str, Any]", value), f"{prefix}{key}.")
-        elif value is not None or prefix or key not in Profile.model_fields:
-            yield f"{prefix}{key}", value

@@ -1,14 +1,17 @@
 """What all groups of settings share."""
 
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
 
 
 def one_or_many(value: object) -> object:
     """Let one value stand for a list of one."""
     return [value] if isinstance(value, str | Path) else value
+
+
+type Paths = Annotated[tuple[Path, ...], BeforeValidator(one_or_many)]
 
 
 class Section(BaseModel):

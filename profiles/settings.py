@@ -1,13 +1,18 @@
 """Every setting, typed. `docs/settings.md` describes them."""
 
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
 
 from .cluster import Cluster
+from .fsdp import Fsdp, Model
 from .section import Section, one_or_many
 from .training import Data, Lora, Machine, NVRxStragglerDetectionConfig, Parallel, Restarts, Train
+
+#: The groups whose keys are not ours, and are passed on as they are.
+PASSED_ON = ("megatron.", "model.extra.", "data.dataset_param.extra.")
 
 
 class Convert(Section):
@@ -35,6 +40,8 @@ class Profile(Section):
     machine: Machine = Field(default_factory=Machine)
     cluster: Cluster = Field(default_factory=Cluster)
     parallel: Parallel = Field(default_factory=Parallel)
+    fsdp: Fsdp = Field(default_factory=Fsdp)
+    model: Model = Field(default_factory=Model)
     train: Train = Field(default_factory=Train)
     data: Data = Field(default_factory=Data)
     lora: Lora = Field(default_factory=Lora)
@@ -44,11 +51,7 @@ class Profile(Section):
 
     def flat(self) -> dict[str, Any]:
         """Return the settings under their dotted keys."""
-        return {
-            f"{section}.{key}": value
-            for section, values in self.model_dump(mode="json").items()
-            for key, value in values.items()
-        }
+        return dict(dotted(self.model_dump(mode="json")))
 
     def flags(self, sections: tuple[str, ...] = ("",)) -> list[str]:
         """Return the `--set` flags that turn the defaults into these sections' settings."""
@@ -59,3 +62,12 @@ class Profile(Section):
             if key.startswith(sections) and (key not in defaults or value != defaults[key])
             for word in ("--set", f"{key}={json.dumps(value)}")
         ]
+
+
+def dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield nested settings under their dotted keys."""
+    for key, value in values.items():
+        if isinstance(value, dict) and not f"{prefix}{key}".startswith(PASSED_ON):
+            yield from dotted(cast("dict[str, Any]", value), f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

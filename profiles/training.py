@@ -13,10 +13,10 @@ from pydantic import (
     PositiveInt,
 )
 
-from .section import Section, one_or_many
+from .fsdp import DatasetParam
+from .section import Paths, Section, one_or_many
 
 type Fraction = Annotated[float, Field(ge=0, lt=1)]
-type Paths = Annotated[tuple[Path, ...], BeforeValidator(one_or_many)]
 type Names = Annotated[
     tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(one_or_many)
 ]
@@ -51,7 +51,8 @@ class Train(Section):
     """The training recipe."""
 
     recipe: Literal["pretrain", "sft", "lora", "dora"] = "pretrain"
-    backend: Literal["megatron"] = "megatron"
+    backend: Literal["megatron", "fsdp2"] = "megatron"
+    plugin: Names = ()
     init: Literal["pretrained", "random"] = "pretrained"
     add_tokens: Names = ()
     steps: PositiveInt = 6
@@ -108,6 +109,7 @@ class Data(Section):
     text_field: str = "text"
     chat_template: Path | None = None
     packing: bool = True
+    dataset_param: DatasetParam = Field(default_factory=DatasetParam)
 
 
 class NVRxStragglerDetectionConfig(Section):

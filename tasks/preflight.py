@@ -41,6 +41,8 @@ def preflight(
         EnvironmentFailure: The Hub cannot be reached.
     """
     profile = load_profile(profiles, overrides)
+    if profile.train.backend == "fsdp2":
+        raise InputError("train.backend=fsdp2 has nothing to migrate", "Use `megaferry train`.")
     location = hub.locate(model)
     profile = checked(read_config(location, profile.convert).architecture, profile)
     if profile.train.init == "random":

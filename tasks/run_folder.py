@@ -46,7 +46,8 @@ def key(*inputs: object) -> str:
 def code_version() -> str:
     """Digest the code that makes results. A version number does not change with every edit."""
     root = Path(__file__).parents[1]
-    files = [p for name in ("bridge", "validation") for p in sorted((root / name).rglob("*.py"))]
+    folders = ("bridge", "porting", "training", "validation")
+    files = [path for name in folders for path in sorted((root / name).rglob("*.py"))]
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
@@ -58,7 +59,7 @@ class RunFolder:
         self.megatron, self.trained, self.hf = (
             self.path / n for n in ("megatron", "trained", "hf")
         )
-        self.adapter = self.path / "adapter"
+        self.adapter, self.weights = self.path / "adapter", self.path / "weights"
         self.private = self.path / ".megaferry"
         self.stages: list[Stage] = []
 

@@ -7,16 +7,20 @@ from pathlib import Path
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from ..bridge import hub
 from ..bridge.checkpoint import open_checkpoint
 from ..bridge.conversion import Conversion
+from ..profiles.settings import Profile
 from ..training import run
 from ..training.adapters import plan_adapter_export
 from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport
+from ..training.job import Job
 from ..training.stragglers import describe_straggler
 from ..validation.evidence import Findings
 from ..validation.training import check_training
 from .retrying import retryable
 from .tracking import Tracker
+from .training_fsdp import export_checked
 from .training_job import TrainingJob
 
 _log = logging.getLogger(__name__)
@@ -26,6 +30,12 @@ _log = logging.getLogger(__name__)
 def map_start(job: TrainingJob) -> Conversion:
     """Lay out the checkpoint to start from."""
     return job.plan_start()
+
+
+@retryable
+def fetch(location: hub.Location, profile: Profile) -> None:
+    """Download the model that FSDP2 starts from."""
+    hub.download(location, weights=profile.train.init == "pretrained")
 
 
 # Not retried: the launcher has restarted the ranks as often as that can help.
@@ -52,6 +62,16 @@ def export_adapter(checkpoint: Path, destination: Path) -> Findings:
     """Write the adapter as peft stores it."""
     plan_adapter_export(open_checkpoint(checkpoint), destination).run(force=True)
     return Findings()
+
+
+@retryable
+def export_gathered(job: TrainingJob, iteration: Path, destination: Path, command: str) -> Findings:
+    """Export what FSDP2 has trained, and prove that it is the trained model."""
+    # The ranks' record may be older than these settings, which do not bear on training.
+    written = Job.read(job.workspace)
+    profile = written.profile.model_copy(update={"convert": job.profile.convert})
+    written = written.model_copy(update={"profile": profile})
+    return export_checked(written, iteration, destination, command)
 
 
 class _Relay:

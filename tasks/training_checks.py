@@ -28,11 +28,15 @@ def target_of(location: hub.Location, profile: Profile) -> Target:
     return Target(config, assets_of(location, config))
 
 
+def deciding_settings(profile: Profile) -> dict[str, object]:
+    """Return the settings after a change of which a finished training is looked at again."""
+    idle = ("convert.", "verify.", "cluster.")
+    return {key: value for key, value in profile.flat().items() if not key.startswith(idle)}
+
+
 def training_key(start: str, target: Target, profile: Profile) -> str:
     """Check and tokenize the user's data, and digest all that decides the trained checkpoint."""
-    flat, idle = profile.flat(), ("convert.", "verify.", "cluster.")
-    settings = {k: v for k, v in flat.items() if not k.startswith(idle)}
-    data = profile.data
+    data, settings = profile.data, deciding_settings(profile)
     # The default text is never bad, so loading the tokenizer for it can wait.
     brings_own = data.path or data.validation or profile.train.add_tokens or profile.lora.targets
     return key(start, settings, brings_own and prepare_inputs(target, profile)[1].digest())

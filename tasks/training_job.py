@@ -8,19 +8,28 @@ from ..bridge import hub
 from ..bridge.checkpoint import open_checkpoint
 from ..bridge.conversion import Conversion
 from ..bridge.exporting import find_target
-from ..bridge.importing import plan_import
+from ..bridge.importing import TRACKER, plan_import
 from ..bridge.source import open_source, read_config, stamp
 from ..bridge.staging import check_apart
 from ..profiles.errors import InputError
 from ..profiles.loading import load_profile
 from ..profiles.settings import Profile
 from ..training import run
+from ..training.fsdp import planning
 from ..training.job import Job
 from ..training.start import plan_random
 from ..validation.evidence import Findings
 from .preflight import Migration, preflight
 from .run_folder import RunFolder, key
-from .training_checks import check_resumable, checked, run_folder, target_of, training_key
+from .training_checks import (
+    check_resumable,
+    checked,
+    deciding_settings,
+    run_folder,
+    target_of,
+    training_key,
+)
+from .training_fsdp import check_plugins
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class TrainingJob:
     """A training job that may start.
 
     Attributes:
-        source: A model, which is imported first, or a checkpoint's iteration.
+        source: A Hugging Face model, a checkpoint's iteration, or the files of a plugin's model.
         profile: The settings.
         folder: Where the results go.
         start_inputs: A key of all that decides the checkpoint to start from.
@@ -45,8 +54,25 @@ class TrainingJob:
 
     @property
     def checkpoint(self) -> Path:
-        """The checkpoint to start from."""
-        return self.source if isinstance(self.source, Path) else self.folder.megatron
+        """What the ranks start from. FSDP2 reads a model's own files, and imports nothing."""
+        if isinstance(self.source, Path):
+            return self.source
+        return self.source.folder if self.is_fsdp else self.folder.megatron
+
+    @property
+    def is_fsdp(self) -> bool:
+        """Whether FSDP2 is the backend."""
+        return self.profile.train.backend == "fsdp2"
+
+    @property
+    def argument(self) -> str | None:
+        """The MODEL that names this job's source, unless its profile does."""
+        return None if self.profile.model.model_id else str(self.source)
+
+    @property
+    def name(self) -> str:
+        """What is trained."""
+        return self.profile.model.model_id or str(self.source)
 
     @property
     def workspace(self) -> Path:
@@ -70,7 +96,9 @@ class TrainingJob:
             return Findings(lossy_steps=[*conversion.lossy_steps])
 
         with self.folder.claimed():
-            if isinstance(self.source, hub.Location):
+            if isinstance(self.source, hub.Location) and self.is_fsdp:
+                hub.download(self.source, weights=self.profile.train.init == "pretrained")
+            elif isinstance(self.source, hub.Location):
                 self.folder.once("import", start, inputs=self.start_inputs, output=self.checkpoint)
             return run.prepare(
                 self.checkpoint,
@@ -88,7 +116,12 @@ def job_of(job: Migration, *, force: bool) -> TrainingJob:
 
 
 def preflight_training(
-    model: str, out: str | None, profiles: Sequence[str], overrides: Sequence[str], *, force: bool
+    model: str | None,
+    out: str | None,
+    profiles: Sequence[str],
+    overrides: Sequence[str],
+    *,
+    force: bool,
 ) -> TrainingJob:
     """Check the settings, the layout, the data and the destination.
 
@@ -96,7 +129,22 @@ def preflight_training(
         InputError: One of them is bad. Nothing has been written.
         EnvironmentFailure: The Hub cannot be reached.
     """
-    profile, path = load_profile(profiles, overrides), Path(model).expanduser()
+    profile = load_profile(profiles, overrides)
+    if planning.uses_plugins(profile):
+        if model:
+            raise InputError(
+                f"these settings name a plugin's model, so {model} would not be trained",
+                "Leave it out. model.model_path gives the plugin other weights.",
+            )
+        return _preflight_plugins(out, profile, force=force)
+    if not model:
+        raise InputError(
+            "there is no model to train",
+            "Give a checkpoint, a folder or a Hub id, or a --profile from `megaferry port`.",
+        )
+    if profile.train.backend == "fsdp2":
+        return _preflight_transformers(model, out, profile, force=force)
+    path = Path(model).expanduser()
     is_checkpoint = path.is_dir() and not (path / hub.CONFIG).exists()
     if profile.train.init == "pretrained" and not is_checkpoint:
         return job_of(preflight(model, out, profiles, overrides, force=force), force=force)
@@ -126,5 +174,54 @@ def preflight_training(
         folder.check({}, sources=[], force=force)
     else:
         folder.check({folder.megatron: start}, sources=[read], force=force)
+    check_resumable(folder, profile, force=force)
+    return TrainingJob(source, profile, folder, start, trained, force)
+
+
+def _preflight_transformers(
+    model: str, out: str | None, profile: Profile, *, force: bool
+) -> TrainingJob:
+    if (Path(model).expanduser() / TRACKER).exists():
+        raise InputError(
+            f"{model} is a checkpoint, and train.backend=fsdp2 starts from a Hugging Face model",
+            "Give the hf/ folder of its run, or what `megaferry export` makes of it.",
+        )
+    location = hub.locate(model)
+    present = location.revision or hub.has_weights(location.folder)
+    if profile.train.init == "pretrained" and not present:
+        raise InputError(f"{model} has no weights", "train.init=random starts from its config.")
+    hub.download(location, weights=False)
+    inputs = planning.check_inputs(location.folder, profile)
+    start = location.revision or stamp(filter(Path.is_file, location.folder.iterdir()))
+    return _fsdp_job(location, location.name, start, inputs, out, force=force)
+
+
+def _preflight_plugins(out: str | None, profile: Profile, *, force: bool) -> TrainingJob:
+    inputs = planning.check_inputs(None, profile)
+    model = inputs.profile.model
+    assert model.model_id
+    assert model.model_path
+    check_plugins(inputs.profile)
+    start = planning.digest([model.model_path, *planning.plugin_files(inputs.profile)])
+    return _fsdp_job(model.model_path, model.model_id, start, inputs, out, force=force)
+
+
+def _fsdp_job(
+    source: hub.Location | Path,
+    name: str,
+    start: str,
+    inputs: planning.Inputs,
+    out: str | None,
+    *,
+    force: bool,
+) -> TrainingJob:
+    profile = inputs.profile
+    trained = key(start, deciding_settings(profile), inputs.data_digest())
+    folder, read = (
+        run_folder(out, name, trained),
+        source if isinstance(source, Path) else source.folder,
+    )
+    check_apart(folder.weights, [read])
+    folder.check({}, sources=[read, *profile.data.dataset_param.dataset_path], force=force)
     check_resumable(folder, profile, force=force)
     return TrainingJob(source, profile, folder, start, trained, force)

@@ -14,7 +14,7 @@ from ..bridge.checkpoint import Checkpoint
 from ..bridge.importing import TRACKER
 from ..bridge.staging import flush_folder, write_file
 from ..profiles.errors import InputError, listed
-from ..profiles.settings import Profile
+from ..profiles.settings import PASSED_ON, Profile
 from .events import Saved, emit
 from .job import Job
 
@@ -23,6 +23,7 @@ PROGRESS = f"{record.FOLDER}/training.json"
 _FREE = {
     *("train.steps", "train.micro_batch", "train.layers", "train.save_every", "train.keep_last"),
     *("train.background_save", "train.validate_every", "train.validation_batches"),
+    "train.plugin",
 }
 
 
@@ -57,14 +58,20 @@ def iteration(output: Path, step: int) -> Path:
     return output / f"iter_{step:07d}"
 
 
-def _iterations(output: Path) -> list[Path]:
+def iterations(output: Path) -> list[Path]:
+    """List the complete iterations, the latest last."""
     found = (path for path in output.glob("iter_*") if path.name[5:].isdecimal())
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
 def defining_settings(profile: Profile) -> dict[str, Any]:
     """Return the settings that a run must keep when it resumes."""
-    sections = ("train.", "lora.", "megatron.", "data.weights", "data.packing")
+    sections = (
+        *("train.", "lora.", "data.weights", "data.packing", *PASSED_ON),
+        *("model.model_id", "data.dataset_param.dataset_type"),
+        # Tokens have a digest that covers this.
+        *(["data.validation_fraction"] if profile.train.plugin else []),
+    )
     return {k: v for k, v in profile.flat().items() if k.startswith(sections) and k not in _FREE}
 
 
@@ -84,7 +91,7 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
     Raises:
         AnotherRun: It is not this job's, or has gone beyond this job's end.
     """
-    if not (saved := _iterations(output)):
+    if not (saved := iterations(output)):
         return None
     path = saved[-1] / PROGRESS
     try:
@@ -94,7 +101,7 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
             f"cannot resume from {saved[-1]}: {path.name} is missing, damaged or of another format",
             "Move that folder away to resume from the one before it, or give another --out.",
         ) from error
-    compared = identity | {key: None for key in progress.identity if key.startswith("megatron.")}
+    compared = identity | {key: None for key in progress.identity if key.startswith(PASSED_ON)}
     changed = [
         f"{key} was {progress.identity.get(key)}, and is now {identity.get(key)}"
         for key in compared
@@ -124,19 +131,25 @@ def begin(job: Job, step: int) -> None:
 
 
 def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, bytes]) -> None:
-    """Add all that export and resuming need to the ranks' tensors, and rename them into place."""
+    """Commit a Megatron iteration, with all that its export needs."""
     folder = unfinished(job, progress.step)
-    files = files | {PROGRESS: progress.model_dump_json().encode()}
+    files = dict(files)
     if start.record:
         paths = (path for path in job.assets.rglob("*") if path.is_file())
         assets = {path.relative_to(job.assets).as_posix(): path.read_bytes() for path in paths}
         sums = {name: zlib.crc32(content) for name, content in assets.items()}
         files |= {f"{record.ASSETS}/{name}": content for name, content in assets.items()}
         files[record.RECORD] = replace(start.record, assets=sums, trained=True).to_bytes()
-    for name, content in files.items():
-        write_file(folder / name, content)
     if start.carried:
         shutil.copytree(start.folder / record.CARRIED, folder / record.CARRIED, copy_function=_copy)
+    commit(job, progress, files)
+
+
+def commit(job: Job, progress: Progress, files: dict[str, bytes]) -> None:
+    """Add the progress and some small files to the ranks' tensors, and rename them into place."""
+    folder = unfinished(job, progress.step)
+    for name, content in (files | {PROGRESS: progress.model_dump_json().encode()}).items():
+        write_file(folder / name, content)
     for inner, _, _ in folder.walk():
         flush_folder(inner)
     folder.rename(iteration(job.output, progress.step))
@@ -147,7 +160,7 @@ def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, by
 
 def settle(job: Job) -> None:
     """Point the root at its latest iteration, and remove those that are not to be kept."""
-    if not (saved := _iterations(job.output)):
+    if not (saved := iterations(job.output)):
         return
     latest, tracker = str(int(saved[-1].name[5:])).encode(), job.output / TRACKER
     if not tracker.exists() or tracker.read_bytes() != latest:

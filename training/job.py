@@ -1,6 +1,6 @@
 """A training job: what the launcher checks beforehand, and what it hands to the ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,18 +19,19 @@ from .overrides import override_problems
 __all__ = ["Job", "check_training", "choose_layout", "uses_engine", "with_defaults"]
 
 FILE = "job.json"
+_FSDP_ONLY = ("fsdp.", "model.", "train.plugin", "data.dataset_param.")
 
 
 class Job(BaseModel):
     """All that a rank needs to know.
 
     Attributes:
-        checkpoint: The Megatron checkpoint to start from.
+        checkpoint: What to start from: a Megatron checkpoint or, under FSDP2, a model's own files.
         output: The root under which iterations are saved.
         workspace: Holds this record, the model's config and tokenizer, the events and the log.
         profile: The settings.
         layout: The parallel layout, with nothing left to choose.
-        data: The tokens.
+        data: The tokens. There are none where a plugin brings the dataset.
         vocabulary: The size of the model's vocabulary, with the added tokens.
         added_tokens: The tokens whose embeddings start afresh.
         identity: What must stay the same for a checkpoint in `output` to be this job's.
@@ -72,10 +73,15 @@ class Job(BaseModel):
 
 
 def with_defaults(model: Architecture, profile: Profile) -> Profile:
+    """Return the settings with the defaults that suit a model."""
+    return with_seq_len(profile, model.max_sequence_length)
+
+
+def with_seq_len(profile: Profile, longest: int | None) -> Profile:
     """Lengthen the default sequence, which suits the default text alone, for a user's own data."""
     if not profile.data.path or "seq_len" in profile.train.model_fields_set:
         return profile
-    train = profile.train.model_copy(update={"seq_len": min(128, model.max_sequence_length)})
+    train = profile.train.model_copy(update={"seq_len": min(128, longest or 128)})
     return profile.model_copy(update={"train": train})
 
 
@@ -91,12 +97,15 @@ def check_training(model: Architecture, profile: Profile) -> Layout:
     """Refuse what can be refused before any weight is fetched, and return the layout."""
     profile = with_defaults(model, profile)
     layout = choose_layout(model, profile)
+    needs = dict.fromkeys(_FSDP_ONLY, "train.backend=fsdp2")
+    if not model.num_moe_experts:
+        needs["train.balancing_loss"] = "a mixture of experts"
     problems = [
         *layout_problems(model, profile, layout),
         *_recipe_problems(model, profile),
-        *_idle_settings(model, profile),
+        *common_problems(profile),
+        *idle_settings(profile, needs),
         *override_problems(model, profile.megatron),
-        *missing_sources([*profile.data.path, *profile.data.validation]),
     ]
     if problems:
         raise InputError(listed("bad training settings", problems), "Change them with --set.")
@@ -115,7 +124,7 @@ def _against_engine(model: Architecture, profile: Profile) -> Iterator[str]:
 
 
 def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
-    train, data = profile.train, profile.data
+    train = profile.train
     if uses_engine(model, profile) and (reasons := " and ".join(_against_engine(model, profile))):
         asked = "train.precision=fp8" if train.precision == "fp8" else "train.layers=te"
         yield f"{asked} needs Transformer Engine, but {reasons}"
@@ -123,14 +132,20 @@ def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
         yield "train.precision=fp8 needs Transformer Engine, which train.layers=local rules out"
     if train.seq_len > model.max_sequence_length:
         yield f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"
-    if train.min_lr > train.lr:
-        yield f"train.min_lr={train.min_lr} exceeds train.lr={train.lr}"
     if train.adapts and (train.add_tokens or train.init == "random"):
         yield f"train.recipe={train.recipe} would freeze new embeddings or random weights"
     if train.adapts and profile.parallel.overlap:
         yield "parallel.overlap has no effect on adapters, whose gradients are small"
     if train.recipe == "dora" and profile.lora.dropout:
         yield "lora.dropout is supported for train.recipe=lora alone"
+
+
+def common_problems(profile: Profile) -> Iterator[str]:
+    """Say what is wrong with the settings, whatever the model and the backend."""
+    train, data = profile.train, profile.data
+    yield from missing_sources([*data.path, *data.validation])
+    if train.min_lr > train.lr:
+        yield f"train.min_lr={train.min_lr} exceeds train.lr={train.lr}"
     if data.weights and len(data.weights) != len(data.path):
         yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
     if data.chat_template and not data.chat_template.expanduser().is_file():
@@ -142,21 +157,26 @@ def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
         yield "stragglers.enabled needs relative or individual scores"
 
 
-def _idle_settings(model: Architecture, profile: Profile) -> Iterator[str]:
-    """Name the settings that were changed, though they could have no effect."""
+def idle_settings(profile: Profile, lacking: Mapping[str, str]) -> Iterator[str]:
+    """Name the settings that were changed, though they could have no effect.
+
+    Args:
+        profile: The settings.
+        lacking: The starts of more such keys, each with what it would need.
+    """
     train, data = profile.train, profile.data
     validates = data.validation or data.validation_fraction
     needs = {
         "lora.": (train.adapts, "train.recipe=lora or dora"),
         "train.min_lr": (train.schedule != "constant", "a train.schedule that decays"),
         "train.fp8_recipe": (train.precision == "fp8", "train.precision=fp8"),
-        "train.balancing_loss": (model.num_moe_experts, "a mixture of experts"),
         "train.validat": (validates, "data.validation or data.validation_fraction"),
         "data.text_field": (data.path or data.validation, "data.path"),
         "stragglers.stop_if_detected": (profile.stragglers.enabled, "stragglers.enabled"),
+        **{prefix: (False, needed) for prefix, needed in lacking.items()},
     }
     defaults = Profile().flat()
     for key, value in profile.flat().items():
         for prefix, (met, needed) in needs.items():
-            if key.startswith(prefix) and not met and value != defaults[key]:
+            if key.startswith(prefix) and not met and value != defaults.get(key):
                 yield f"{key} has no effect without {needed}"

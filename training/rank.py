@@ -5,13 +5,16 @@ import logging
 import math
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ..profiles.errors import InputError
-from .backend import Backend
+from .backend import Backend, Feed
 from .checkpoints import Progress, progress_of
-from .data.batches import Batches, Pool
+from .data.batches import Batches
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
 from .job import Job
 from .process import as_rank
@@ -21,17 +24,39 @@ from .vitals import Vitals
 _log = logging.getLogger("megaferry.training")
 
 
+type Builder = Callable[[Job, int, Feed[Any]], Backend[Any]]
+
+
+def feeds_of(job: Job) -> tuple[Feed[Any], Feed[Any] | None]:
+    """Return a job's batches, and those that it holds out."""
+    if not job.data.training:
+        from .fsdp.building import draws_of
+
+        return draws_of(job)
+    train = job.profile.train
+    read = partial(Batches, size=train.global_batch, length=train.seq_len, seed=train.seed)
+    return read(job.data.training), read(job.data.validation) if job.data.validation else None
+
+
+def _backend_of(job: Job, steps_done: int, batches: Feed[Any]) -> Backend[Any]:
+    if job.profile.train.backend == "fsdp2":
+        from .fsdp.backend import FsdpBackend
+
+        return FsdpBackend(job, steps_done, batches)
+    from .mcore.backend import MegatronBackend
+
+    return MegatronBackend(job, steps_done)
+
+
 class Trainer:
     """Takes a job from its latest checkpoint to its last step."""
 
-    def __init__(self, job: Job, rank: int, vitals: Vitals) -> None:
-        from .mcore.backend import MegatronBackend
-
+    def __init__(self, job: Job, rank: int, vitals: Vitals, build: Builder = _backend_of) -> None:
         self._job, self._rank, self._vitals = job, rank, vitals
         self._settings = job.profile.train
         self._progress: Progress = progress_of(job)
-        self._backend: Backend = MegatronBackend(job, self._progress.step)
-        self._batches = self._read(job.data.training)
+        self._batches, self._held_out = feeds_of(job)
+        self._backend = build(job, self._progress.step, self._batches)
         self._stragglers = NVRxStragglerDetectionManager(job.profile.stragglers, self._scored)
 
     def run(self) -> None:
@@ -51,16 +76,15 @@ class Trainer:
         for step in range(progress.step + 1, settings.steps + 1):
             started = time.perf_counter()
             loss, metrics = train_step(self._batches.at(step), step)
-            speed = settings.global_batch * settings.seq_len / (time.perf_counter() - started)
-            terminated, memory = self._vitals.beat()
-            metrics["tokens_per_s"], metrics["memory_bytes"] = speed, memory
-            metrics["flops_per_s"] = speed * self._backend.flops_per_token
+            metrics |= self._speeds(time.perf_counter() - started)
+            terminated, metrics["memory_bytes"] = self._vitals.beat()
             if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):
                 self._report(Step(step=step, loss=loss, metrics=metrics))
                 return
             progress.losses.append(loss)
-            if self._job.data.validation and self._is_due(step, settings.validate_every):
-                progress.validation[step] = metrics["validation_loss"] = self._validate()
+            if self._held_out and self._is_due(step, settings.validate_every):
+                progress.validation[step] = self._validate(self._held_out)
+                metrics["validation_loss"] = progress.validation[step]
             self._report(Step(step=step, loss=loss, metrics=metrics))
 
             slowed = self._stragglers.check_stragglers(self._rank)
@@ -76,14 +100,16 @@ class Trainer:
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self._settings.steps or bool(every and step % every == 0)
 
-    def _validate(self) -> float:
-        batches = self._read(self._job.data.validation).once()
-        chosen = islice(batches, self._settings.validation_batches)
-        return self._backend.evaluate(self._vitals.pulsing(chosen))
+    def _speeds(self, seconds: float) -> dict[str, float]:
+        rows = self._settings.global_batch / seconds
+        if not self._job.data.training:  # A plugin's samples need not be tokens.
+            return {"samples_per_s": rows}
+        tokens = rows * self._settings.seq_len
+        return {"tokens_per_s": tokens, "flops_per_s": tokens * self._backend.flops_per_token}
 
-    def _read(self, pools: list[Pool]) -> Batches:
-        train = self._settings
-        return Batches(pools, size=train.global_batch, length=train.seq_len, seed=train.seed)
+    def _validate(self, held_out: Feed[Any]) -> float:
+        chosen = islice(held_out.once(), self._settings.validation_batches)
+        return self._backend.evaluate(self._vitals.pulsing(chosen))
 
     def _scored(self, report: StragglerReport) -> None:
         self._report(report.model_copy(update={"step": self._progress.step}))

@@ -19,6 +19,7 @@ from .adapters import adapted_modules
 from .checkpoints import Progress
 from .data.sources import Prepared, prepare_data
 from .events import Event, Follower, Joined, Note, Started, Step, Stopped, StragglerReport
+from .fsdp import planning
 from .job import Job, check_training, with_defaults
 from .launcher import Launch
 from .placement import run_ranks
@@ -101,7 +102,7 @@ def prepare_inputs(target: Target, profile: Profile) -> tuple[Vocabulary, Prepar
     """Do all that needs a config and a tokenizer, but no weights. The tokens go to the cache."""
     if profile.train.adapts:
         adapted_modules(target.config.plan(), profile.lora.targets)
-    words = Vocabulary(target, profile)
+    words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
     return words, prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
 
 
@@ -159,6 +160,8 @@ def train(
 def _plan(
     checkpoint: Path, profile: Profile, output: Path, workspace: Path
 ) -> tuple[Job, dict[str, bytes]]:
+    if profile.train.backend == "fsdp2":
+        return planning.plan(checkpoint, profile, output, workspace)
     start, output = open_checkpoint(checkpoint), output.expanduser().resolve()
     check_apart(output, [start.folder])
     target = find_target(start, None, profile.convert)

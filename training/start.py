@@ -16,7 +16,7 @@ from ..bridge.architecture import Architecture
 from ..bridge.boxes import Box
 from ..bridge.checkpoint import Checkpoint
 from ..bridge.conversion import Conversion
-from ..bridge.exporting import Target
+from ..bridge.formats.files import parse_json
 from ..bridge.importing import plan_import
 from ..bridge.plan import Plan
 from ..bridge.source import Source, config_bytes, read_config
@@ -90,12 +90,11 @@ class Vocabulary:
         added: The tokens that `train.add_tokens` brought.
     """
 
-    def __init__(self, target: Target, profile: Profile) -> None:
-        self.assets: Mapping[str, bytes] = target.assets
-        self.size = target.config.architecture.vocab_size
+    def __init__(self, assets: Mapping[str, bytes], size: int, profile: Profile) -> None:
+        self.assets, self.size = assets, size
         self.added: list[int] = []
         if profile.train.add_tokens or profile.data.chat_template:
-            self._change(target, profile)
+            self._change(profile)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -106,7 +105,7 @@ class Vocabulary:
                 Path(folder, name).write_bytes(content)
             return load_tokenizer(Path(folder))
 
-    def _change(self, target: Target, profile: Profile) -> None:
+    def _change(self, profile: Profile) -> None:
         if not (tokenizer := self.tokenizer):
             raise InputError(
                 "train.add_tokens and data.chat_template need a tokenizer, and the model has none",
@@ -125,5 +124,6 @@ class Vocabulary:
         # Some models have spare rows already.
         if (needed := max(self.added, default=0) + 1) > self.size:
             self.size = needed
-            files[hub.CONFIG] = config_bytes({**target.config.entries, "vocab_size": needed})
+            entries = parse_json(self.assets[hub.CONFIG], Path(hub.CONFIG))
+            files[hub.CONFIG] = config_bytes(entries | {"vocab_size": needed})
         self.assets = {**self.assets, **files}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.formats.files import DamagedError, read_json
 from ..profiles.errors import InputError
+from .port_record import Port
 
 FORMAT = 1
 FILE = "evidence.json"
@@ -127,7 +128,9 @@ class Findings(_Record):
     commands: list[Command] = []
     lossy_steps: list[str] = []
     provenance: dict[str, str] = {}
+    paths: dict[str, str] = {}
     train: Training | None = None
+    port: Port | None = None
 
     def __add__(self, other: "Findings") -> "Findings":
         return Findings(
@@ -137,7 +140,9 @@ class Findings(_Record):
             commands=self.commands + other.commands,
             lossy_steps=self.lossy_steps + other.lossy_steps,
             provenance=self.provenance | other.provenance,
+            paths=self.paths | other.paths,
             train=other.train or self.train,
+            port=self.port + other.port if self.port and other.port else self.port or other.port,
         )
 
     def holds(self, required: tuple[str, ...]) -> bool:
@@ -156,12 +161,17 @@ class Evidence(Findings):
     summary: str
     model: str
     stages: list[Stage] = []
-    paths: dict[str, str] = {}
     mlflow: Tracking | None = None
 
     @classmethod
     def conclude(
-        cls, findings: Findings, required: tuple[str, ...], *, model: str, **rest: object
+        cls,
+        findings: Findings,
+        required: tuple[str, ...],
+        *,
+        model: str,
+        paths: Mapping[str, str] | None = None,
+        **rest: object,
     ) -> Self:
         """Give findings their verdict, which needs the required gates to pass and none to fail."""
         passed = [gate.name for gate in findings.gates if gate.status == "passed"]
@@ -176,7 +186,8 @@ class Evidence(Findings):
             summary = f"did not pass: {', '.join(name for name in required if name not in passed)}"
         verdict = "passed" if holds else "failed"
         stated = {"verdict": verdict, "summary": summary, "model": model}
-        return cls.model_validate(dict(findings) | stated | rest)
+        places = {"paths": {**findings.paths, **(paths or {})}}
+        return cls.model_validate(dict(findings) | stated | places | rest)
 
     @classmethod
     def read(cls, path: str | Path) -> Self:

@@ -48,7 +48,8 @@ def family_of(model_type: object) -> Family:
         raise InputError(
             f"the architecture {model_type!r} is not supported",
             f"Supported: {', '.join(sorted({*BUILT_IN, *plugins.names}))}. "
-            "docs/adding-a-family.md shows how to add one.",
+            "docs/adding-a-family.md shows how to add one. Without a family, any causal model of "
+            "transformers trains with `megaferry train MODEL --set train.backend=fsdp2`.",
         )
     if len(found) > 1:
         modules = " and ".join(plugin.value for plugin in found)

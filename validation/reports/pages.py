@@ -1,18 +1,15 @@
 """Write the evidence, and the pages that are drawn from it."""
 
 import base64
-import re
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
 from ...bridge.staging import write_file, writing
-from ...profiles.text import printable
 from .. import evidence as record
 from ..evidence import Evidence
 from ..schemas import evidence_tables
-from . import wording
+from .deliverables import write_deliverables
 from .plots import plots, rendered
+from .rendering import render
 
 REPORT, VERIFICATION_REPORT, FAILED_CASES = (
     "report.html",
@@ -29,44 +26,12 @@ def write_reports(evidence: Evidence, folder: Path) -> list[Path]:
         for name, figure in plots(evidence).items()
     }
     pages = [REPORT, VERIFICATION_REPORT, *([FAILED_CASES] if evidence.verdict == "failed" else [])]
-    contents = {name: _render(name, evidence, images) for name in pages}
+    contents = {name: render(name, evidence=evidence, images=images) for name in pages}
     contents[record.FILE] = evidence.to_json()
     with writing(folder):
         (folder / FAILED_CASES).unlink(missing_ok=True)
         for name, content in contents.items():
             write_file(folder / name, content.encode())
-    return [folder / name for name in contents]
-
-
-def _render(name: str, evidence: Evidence, images: dict[str, str]) -> str:
-    is_html = name.endswith(".html")
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=is_html,
-        finalize=printable if is_html else _as_markdown,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
+    return [folder / name for name in contents] + write_deliverables(
+        evidence, evidence.model, folder
     )
-    template = templates.get_template(f"{name}.jinja")
-    return template.render(evidence=evidence, images=images, wording=wording, block=_block)
-
-
-class _Verbatim(str):
-    """Text that is already safe where it stands."""
-
-
-def _as_markdown(value: object) -> str:
-    if isinstance(value, _Verbatim):
-        return value
-    text = " ".join(printable(value).split())
-    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    # An underscore between letters is no emphasis, and names are full of those.
-    return re.sub(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-
-
-def _block(text: str) -> _Verbatim:
-    """Return text as a block of code, which no fence within it can end."""
-    lines = printable(text).splitlines()
-    return _Verbatim("\n".join(f"    {line}" for line in lines))

@@ -18,6 +18,11 @@ QUESTIONS = {
     "train": "Did every rank finish, with finite losses?",
     "stragglers": "Does any rank hold the others up?",
     "export": "Is the exported model the trained one?",
+    "knowledge": "Do the entry points run, and does every claim check out?",
+    "functional": "Do the plugins register, build and agree with the profile?",
+    "reliability": "Are bad settings refused, and both ways of loading sound?",
+    "parity": "Are loss and gradients those of the source in one process?",
+    "source_untouched": "Is every file of the source as it was?",
 }
 
 

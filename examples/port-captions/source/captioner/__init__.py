@@ -1,0 +1,1 @@
+"""Describe a picture, byte by byte."""

@@ -1,0 +1,187 @@
+"""The phases of a port. Each takes the findings so far, and delivers before it returns its own.
+
+They are plain functions, which the flow makes tasks of.
+"""
+
+import logging
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from functools import partial
+from importlib.metadata import version
+
+from ..bridge.staging import write_file, writing
+from ..porting import distributed, gates, generating, mapping
+from ..porting.generating import Adaptation
+from ..porting.knowledge import other_plugins
+from ..profiles.errors import InputError
+from ..training.events import Event, Started, Step
+from ..training.fsdp.planning import digest, plugin_files
+from ..validation import evidence
+from ..validation.evidence import Findings, Stage, now
+from ..validation.port_record import Change, Part, Port, Probe
+from ..validation.reports.deliverables import SUMMARY, write_deliverables
+from .porting_job import PortJob
+from .run_folder import key
+
+_log = logging.getLogger(__name__)
+_VERDICTS = (evidence.FILE, "report.html", "verification_report.md", "failed_cases.md")
+
+
+def knowledge_gate(job: PortJob) -> Findings:
+    """K0: read both repositories, probe the entry points, and check every claim."""
+    with writing(job.folder.path):
+        for stale in _VERDICTS:
+            (job.folder.path / stale).unlink(missing_ok=True)
+    inputs = key(job.source_inputs, [*map(astuple, other_plugins(job.subject.spec))])
+    work = partial(gates.check_knowledge, job.subject, job.workspace("knowledge"))
+    return _delivered(job, Findings(), job.folder.once("knowledge", work, inputs=inputs))
+
+
+def discovery(job: PortJob, known: Findings) -> Findings:
+    """List the entry points, and what they need."""
+    entries = mapping.inventory(job.subject.spec, _probe(known))
+    return _delivered(job, known, Findings(port=Port(inventory=[*entries])))
+
+
+def map_contracts(job: PortJob, known: Findings) -> Findings:
+    """Decide what is reused, and what must be adapted."""
+    items = mapping.items(job.subject.spec, _probe(known))
+    return _delivered(job, known, Findings(port=Port(items=items)))
+
+
+def adaptations(job: PortJob, known: Findings) -> list[Adaptation]:
+    """List the model's adaptations, from the one that an earlier port has settled on."""
+    spec, probe, present = job.subject.spec, _probe(known), job.subject.target.generated("model")
+    found = generating.adaptations(spec, probe)
+    texts = [generating.model_plugin(spec, probe, adaptation) for adaptation in found]
+    return found[texts.index(present) if present in texts else 0 :]
+
+
+def adapt_model(
+    job: PortJob, known: Findings, adaptation: Adaptation, tried: Sequence[str]
+) -> Findings:
+    """Generate the model's plugin."""
+    text = generating.model_plugin(job.subject.spec, _probe(known), adaptation)
+    return _generated(job, known, "model", text, str(adaptation), tried)
+
+
+def adapt_data(job: PortJob, known: Findings) -> Findings:
+    """Generate the dataset's plugin."""
+    probe = _probe(known)
+    how = f"`{probe.data.collate}` becomes a dict of `{', '.join(probe.data.fields)}`"
+    return _generated(job, known, "data", generating.data_plugin(job.subject.spec, probe), how)
+
+
+def adapt_config(job: PortJob, known: Findings) -> Findings:
+    """Generate the profile."""
+    rate = known.port and known.port.learning_rate
+    how = "it names both plugins and the assets" + (
+        ", with the script's learning rate" if rate else ""
+    )
+    return _generated(job, known, "config", generating.profile(job.subject.spec, rate), how)
+
+
+def functional_gate(job: PortJob, known: Findings) -> Findings:
+    """Check that the plugins register and build."""
+    work = partial(gates.check_functional, job.subject, job.workspace("functional"))
+    return _gate(job, known, "functional", work, ("model.", "data.", "train.plugin", "train.seed"))
+
+
+def reliability_gate(job: PortJob, known: Findings) -> Findings:
+    """Try bad settings, and both ways of loading."""
+    work = partial(
+        gates.check_reliability, job.subject, _probe(known), job.workspace("reliability")
+    )
+    return _gate(job, known, "reliability", work, ("model.", "data.", "train.plugin", "train.seed"))
+
+
+def distributed_gates(job: PortJob, known: Findings) -> Findings:
+    """Prove parity with the source on real ranks, and that their run resumes."""
+    folder = job.workspace("run")
+    work = partial(distributed.check_distributed, job.subject, _probe(known), folder, _show)
+    return _gate(job, known, "parity and train", work, ("",))
+
+
+def conclude(job: PortJob) -> Findings:
+    """Prove that the source is untouched, and say where everything is."""
+    subject = job.subject
+    found = gates.check_untouched(subject, job.source_hashes, job.workspace("source"))
+    provenance = {
+        "spec": str(subject.file),
+        "source": str(subject.spec.source_repo_path),
+        "target": str(subject.spec.target_repo_path),
+        "modality": subject.spec.model_identity.modality,
+        **{package: version(package) for package in ("megaferry", "torch")},
+        "python": platform.python_version(),
+        "verified_at": now(),
+    }
+    port, paths = (
+        Port(train_command=subject.train_command()),
+        {"summary": str(job.folder.path / SUMMARY)},
+    )
+    return Findings(provenance=provenance, paths=paths, port=port) + found
+
+
+def _probe(known: Findings) -> Probe:
+    assert known.port
+    assert known.port.probe
+    return known.port.probe
+
+
+def _delivered(job: PortJob, known: Findings, found: Findings) -> Findings:
+    write_deliverables(known + found, job.name, job.folder.path)
+    return found
+
+
+def _generated(
+    job: PortJob, known: Findings, owner: Part, text: str, how: str, tried: Sequence[str] = ()
+) -> Findings:
+    target = job.subject.target
+    file, written = target.files[owner], target.write(owner, text)
+    status = "written" if written else "edited" if target.is_edited(owner) else "unchanged"
+    proposal = job.folder.path / owner / f"proposed_{file.name}"
+    with writing(proposal):
+        write_file(proposal, text.encode()) if status == "edited" else proposal.unlink(
+            missing_ok=True
+        )
+    _log.info("%s: %s is %s", owner, file, "edited, and kept" if status == "edited" else status)
+    job.folder.stages.append(Stage(name=owner, seconds=0, reused=not written))
+    change = Change(
+        owner=owner,
+        path=str(file),
+        sha256=target.sha256(owner),
+        status=status,
+        adaptation="your own" if status == "edited" else how,
+        tried=[*tried],
+        proposal=str(proposal) if status == "edited" else None,
+    )
+    paths = {"profile": str(file)} if owner == "config" else {}
+    return _delivered(job, known, Findings(port=Port(changes=[change]), paths=paths))
+
+
+def _gate(
+    job: PortJob,
+    known: Findings,
+    name: str,
+    work: Callable[[], Findings],
+    settings: tuple[str, ...],
+) -> Findings:
+    """Run a gate, unless it has passed with the same source, plugins, assets and `settings`."""
+    try:
+        profile = job.subject.profile()
+    except InputError as error:  # The gate reports it.
+        inputs = key(error.cause)
+    else:
+        data, model = profile.data.dataset_param, profile.model
+        read = [*plugin_files(profile), model.model_path, *data.dataset_path, data.image_root]
+        chosen = {k: value for k, value in profile.flat().items() if k.startswith(settings)}
+        inputs = key(job.source_inputs, digest(filter(None, read)), chosen)
+    return _delivered(job, known, job.folder.once(name, work, inputs=inputs))
+
+
+def _show(event: Event) -> None:
+    if isinstance(event, Started) and event.step:
+        _log.info("  resuming after step %d", event.step)
+    elif isinstance(event, Step):
+        _log.info("  step %d, loss %.4f", event.step, event.loss)

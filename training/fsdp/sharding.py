@@ -1,0 +1,82 @@
+"""Shard a model with `fully_shard`, block by block, over a mesh that may have replicas."""
+
+# torch.distributed is loosely typed.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from ...profiles.settings import Profile
+from ..faults import ModelFault
+from ..plugins.contracts import output_of
+from .building import device
+
+
+def shard(model: nn.Module, profile: Profile) -> None:
+    """Shard a model in place. From then on it returns an `Output`."""
+    _check_same_on_all_ranks(model)
+    replicas, ranks = profile.fsdp.replicas, dist.get_world_size()
+    sizes = {"replicate": replicas} if replicas > 1 else {}
+    sizes["shard"] = ranks // replicas
+    mesh = init_device_mesh(device().type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    half = torch.bfloat16 if profile.train.precision == "bf16" else None
+    # A scalar has no axis to cut. Each rank keeps it, and the optimizer averages its gradient.
+    scalars = {parameter for parameter in model.parameters() if not parameter.dim()}
+    options: dict[str, Any] = {
+        "mesh": mesh,
+        "mp_policy": MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32),
+        "ignored_params": scalars,
+    }
+    for scalar in scalars:
+        scalar.data = scalar.data.to(device())
+    # Inner blocks first, or the outer ones would take their parameters.
+    for name, block in reversed(blocks_of(model).items()):
+        if profile.parallel.recompute == "full":
+            model.set_submodule(name, block := checkpoint_wrapper(block))
+        fully_shard(block, reshard_after_forward=profile.fsdp.reshard_after_forward, **options)
+    # Before FSDP2's own hook, which finds tensors in a tuple but not in just any object.
+    model.register_forward_hook(lambda _model, _arguments, result: output_of(result))
+    root: Any = fully_shard(model, **options)
+    if hasattr(root, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it.
+        root.set_reduce_scatter_unused_params(True)
+
+
+def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Find the modules of the classes in a model's `blocks`.
+
+    One that shares a parameter with a module outside it is left out: tied weights must lie in one
+    unit, or they would be trained as two.
+    """
+    wanted: tuple[str, ...] = getattr(model, "blocks", ())
+    if not isinstance(wanted, tuple):  # A model may have layers of that name.
+        return {}
+    uses = _uses(model)
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if name
+        and type(module).__name__ in wanted
+        and all(uses[parameter] == count for parameter, count in _uses(module).items())
+    }
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _check_same_on_all_ranks(model: nn.Module) -> None:
+    own = [parameter.detach().flatten()[:4].tolist() for parameter in model.parameters()]
+    everyone: list[str] = [""] * dist.get_world_size()
+    dist.all_gather_object(everyone, repr(own))
+    if len(set(everyone)) > 1:
+        raise ModelFault(
+            "the ranks built different weights from the same seed",
+            "Have the model draw from the global generator of torch, numpy or Python.",
+        )

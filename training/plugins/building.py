@@ -1,0 +1,76 @@
+"""Build the model and the dataset that a profile names."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import ConcatDataset
+
+from ...profiles.settings import Profile
+from ..data.draws import Samples
+from ..faults import ConfigFault, DataFault, ModelFault, blaming
+from ..seeding import seed_all
+from .registry import classes_of
+
+
+def build_model(profile: Profile) -> nn.Module:
+    """Build the model, with the same weights on every rank."""
+    plugin, settings = classes_of(profile)[0], profile.model
+    method = "_from_config" if profile.train.init == "random" else "from_pretrained"
+    doing = f"{method} of the model {settings.model_id}"
+    remedy = f"Mend the code there, or what it reads in {settings.model_path}."
+    seed_all(profile.train.seed)
+    with blaming(ModelFault, doing, remedy), _passing_on(settings.extra, "model.extra"):
+        model = getattr(plugin, method)(settings.model_path, **settings.extra)
+    return trainable(model, doing)
+
+
+def trainable(model: object, built_by: str) -> nn.Module:
+    """Return a model in training mode. Weights of half precision become fp32 master weights."""
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise ModelFault(
+            f"{built_by} returned a {type(model).__name__} with no parameter to train",
+            "Have it return the torch.nn.Module.",
+        )
+    halved = any(p.dtype in (torch.float16, torch.bfloat16) for p in model.parameters())
+    return (model.float() if halved else model).train()
+
+
+def build_samples(profile: Profile) -> Samples:
+    """Build one dataset for each `dataset_path`, and join them."""
+    plugin, settings = classes_of(profile)[1], profile.data.dataset_param
+    images = {"image_root": settings.image_root} if settings.image_root else {}
+    parts: list[Any] = []
+    for path in settings.dataset_path:
+        seed_all(profile.train.seed)
+        with (
+            blaming(DataFault, f"building the dataset from {path}", "Mend the code or the data."),
+            _passing_on(settings.extra, "data.dataset_param.extra"),
+        ):
+            parts.append(plugin(path, **images, **settings.extra))
+    return joined(parts, parts[0].collate_fn)
+
+
+def joined(parts: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Samples:
+    """Put datasets end to end."""
+    remedy = "Give it __len__ and __getitem__. A stream cannot be resumed or shared out exactly."
+    with blaming(DataFault, "counting the samples", remedy):
+        whole = ConcatDataset[Any](parts)
+    if not len(whole):
+        raise DataFault("the dataset has no samples", "Check dataset_path, and what it holds.")
+    return Samples(whole, collate)
+
+
+@contextmanager
+def _passing_on(extra: Mapping[str, Any], group: str) -> Generator[None]:
+    try:
+        yield
+    except TypeError as error:
+        if refused := [key for key in extra if f"argument {key!r}" in str(error)]:
+            raise ConfigFault(
+                f"{group}.{refused[0]} was passed on, and refused: {error}",
+                f"Remove it from {group}, or correct its name.",
+            ) from error
+        raise
