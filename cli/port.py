@@ -43,9 +43,7 @@ def port(
         )
         reporter.doing("starting Prefect and MLflow")
         from ..flows import port
-        from ..flows.server import reach_prefect
 
-        reach_prefect()
         with suppress(GateError):
             port(str(job.subject.file), str(job.folder.path), profiles, overrides, force)
         present(Evidence.read(job.folder.path), result)

@@ -50,9 +50,7 @@ def train(
             return
         reporter.doing("starting Prefect and MLflow")
         from ..flows import train
-        from ..flows.server import reach_prefect
 
-        reach_prefect()
         with suppress(GateError):
             train(job.argument, str(job.folder.path), profiles, overrides, force)
         present(Evidence.read(job.folder.path), result)

@@ -5,11 +5,8 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from prefect import flow
-
 from ..bridge.checkpoint import open_checkpoint
 from ..bridge.source import stamp
-from ..profiles.errors import GateError
 from ..tasks import training
 from ..tasks.conversion import convert, map_checkpoint
 from ..tasks.reporting import report
@@ -19,9 +16,10 @@ from ..tasks.training_job import TrainingJob, preflight_training
 from ..tasks.verification import verify_export
 from ..training.checkpoints import iteration
 from ..validation.evidence import Evidence, Findings, skipped
+from .job import job, passed
 
 
-@flow(flow_run_name="train {model}", persist_result=False)
+@job
 def train(
     model: str | None = None,
     out: str | None = None,
@@ -42,52 +40,49 @@ def train(
     Raises:
         GateError: A gate failed. The evidence is in the run folder.
     """
-    job = preflight_training(model, out, profiles or (), overrides or (), force=force)
-    name, folder = job.name, job.folder
-    with folder.claimed(), tracked(f"train {name}", name, job.profile) as tracker:
-        findings = _import(job) + train_and_export(job, tracker, "train")
-        evidence = report(findings, ("train", "export"), name, folder, tracker)
-    if evidence.verdict == "failed":
-        raise GateError(evidence.summary, f"See {evidence.paths['report']}.")
-    return evidence
+    given = preflight_training(model, out, profiles or (), overrides or (), force=force)
+    name, folder = given.name, given.folder
+    with folder.claimed(), tracked(f"train {name}", name, given.profile) as tracker:
+        findings = _import(given) + train_and_export(given, tracker, "train")
+        return passed(report(findings, ("train", "export"), name, folder, tracker))
 
 
-def train_and_export(job: TrainingJob, tracker: Tracker, verb: str) -> Findings:
+def train_and_export(given: TrainingJob, tracker: Tracker, verb: str) -> Findings:
     """Run the stages that `train` and `migrate` share. `verb` says which of them this is."""
-    folder = job.folder
-    named = ["megaferry", verb, *filter(None, [job.argument])]
-    command = shlex.join([*named, "--out", str(folder.path), *job.profile.flags()])
+    folder = given.folder
+    named = ["megaferry", verb, *filter(None, [given.argument])]
+    command = shlex.join([*named, "--out", str(folder.path), *given.profile.flags()])
     findings = folder.once(
         "train",
-        partial(training.train, job, tracker, command),
-        inputs=job.training_inputs,
+        partial(training.train, given, tracker, command),
+        inputs=given.training_inputs,
         output=folder.trained,
         survives_upgrades=True,
         resumes=True,
     )
     if not findings.holds(("train",)):
         return findings + skipped("export", "there is no trained model")
-    return findings + (_export_gathered(job, command) if job.is_fsdp else _export(job))
+    return findings + (_export_gathered(given, command) if given.is_fsdp else _export(given))
 
 
-def _import(job: TrainingJob) -> Findings:
-    if isinstance(job.source, Path):
+def _import(given: TrainingJob) -> Findings:
+    if isinstance(given.source, Path):
         return Findings()
-    if job.is_fsdp:
-        with job.folder.timed("download"):
-            training.fetch(job.source, job.profile)
+    if given.is_fsdp:
+        with given.folder.timed("download"):
+            training.fetch(given.source, given.profile)
         return Findings()
 
     def work() -> Findings:
-        conversion = training.map_start(job)
+        conversion = training.map_start(given)
         lossy = Findings(lossy_steps=[*conversion.lossy_steps])
-        return convert(conversion, job.profile.convert) + lossy
+        return convert(conversion, given.profile.convert, given.profile.cluster) + lossy
 
-    return job.folder.once("import", work, inputs=job.start_inputs, output=job.checkpoint)
+    return given.folder.once("import", work, inputs=given.start_inputs, output=given.checkpoint)
 
 
-def _export(job: TrainingJob) -> Findings:
-    folder, options, adapts = job.folder, job.profile.convert, job.profile.train.adapts
+def _export(given: TrainingJob) -> Findings:
+    folder, options, adapts = given.folder, given.profile.convert, given.profile.train.adapts
     trained = key(open_checkpoint(folder.trained).fingerprint())
     if adapts:
         write = partial(training.export_adapter, folder.trained, folder.adapter)
@@ -96,21 +91,22 @@ def _export(job: TrainingJob) -> Findings:
         shutil.rmtree(folder.adapter, ignore_errors=True)  # That of a run which was replaced.
 
     def work() -> Findings:
-        written = convert(map_checkpoint(folder.trained, folder.hf, options), options)
-        adapter = (folder.adapter, job.checkpoint) if adapts else None
-        return written + verify_export(folder.hf, folder.trained, job.profile, adapter)
+        conversion = map_checkpoint(folder.trained, folder.hf, options)
+        written = convert(conversion, options, given.profile.cluster)
+        adapter = (folder.adapter, given.checkpoint) if adapts else None
+        return written + verify_export(folder.hf, folder.trained, given.profile, adapter)
 
     inputs = key(trained, stamp(folder.adapter.glob("*")), options.dtype, options.shard_size)
     return folder.once("export", work, inputs=inputs, output=folder.hf)
 
 
-def _export_gathered(job: TrainingJob, command: str) -> Findings:
-    folder, options = job.folder, job.profile.convert
-    last = iteration(folder.trained, job.profile.train.steps)
-    output = folder.weights if job.profile.model.model_id else folder.hf
+def _export_gathered(given: TrainingJob, command: str) -> Findings:
+    folder, options = given.folder, given.profile.convert
+    last = iteration(folder.trained, given.profile.train.steps)
+    output = folder.weights if given.profile.model.model_id else folder.hf
     for replaced in {folder.hf, folder.adapter, folder.weights} - {output}:
         shutil.rmtree(replaced, ignore_errors=True)
-    work = partial(training.export_gathered, job, last, output, command)
+    work = partial(training.export_gathered, given, last, output, command)
     inputs = key(stamp(last.glob("*.distcp")), options.dtype, options.shard_size)
     findings = folder.once("export", work, inputs=inputs, output=output)
     return findings + Findings(paths={output.name: str(output)})

@@ -63,3 +63,18 @@ def test_every_shipped_profile_loads():
 def test_flags_rebuild_the_settings():
     profile = load_profile((), ["train.lr=1e-7", "convert.ignore_fields=[a,b]", "parallel.pp=2"])
     assert load_profile((), profile.flags()[1::2]) == profile != Profile()
+
+
+def test_only_extra_passes_unknown_keys_on(tmp_path):
+    (path := tmp_path / "p.yaml").write_text(
+        "model: {extra: {sizes: {width: 3}}}\ndata: {dataset_param: {dataset_path: a, extra:}}"
+    )
+    profile = load_profile([path], ["data.dataset_param.extra.window=8"])
+    assert profile.model.extra == {"sizes": {"width": 3}}
+    assert profile.data.dataset_param.extra == {"window": 8}
+    assert profile.data.dataset_param.dataset_path == (Path("a"),)
+    assert load_profile((), profile.flags()[1::2]) == profile
+    with pytest.raises(InputError, match=r"go under data\.dataset_param\.extra"):
+        load_profile((), ["data.dataset_param.window=8"])
+    with pytest.raises(InputError, match="is a group of settings"):
+        load_profile((), ["model.extra=8"])
