@@ -1,5 +1,6 @@
 """What the gates `functional` and `reliability` try. Each runs in a process of its own."""
 
+import logging
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from .batches import same
 from .subject import Subject, note_checks
 from .untouched import refuse_writes
 
+_log = logging.getLogger(__name__)
 _UNKNOWN = "no_such_option"
 _DATASET = "data.dataset_param"
 
@@ -42,6 +44,7 @@ class _Trial:
             yield
         self._checks.append(check.model_copy(update={"passed": True}))
         note_checks(Path(), self._checks)
+        _log.info("ok: %s", text)
 
 
 def functional(subject: Subject) -> None:

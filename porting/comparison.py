@@ -1,5 +1,6 @@
 """What the `parity` gate and its ranks tell each other, through files in their workspace."""
 
+import logging
 from pathlib import Path
 from typing import Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from ..validation.port_record import Part, Probe
 
+_log = logging.getLogger(__name__)
 _REQUEST, _COMPARISONS = "parity.json", "comparisons.jsonl"
 
 
@@ -54,6 +56,8 @@ class Comparison(BaseModel):
         """Leave it for the gate."""
         with (workspace / _COMPARISONS).open("a") as file:
             file.write(f"{self.model_dump_json()}\n")
+        errors = self.loss_error, self.gradient_error
+        _log.info("step %d: loss error %.2g, gradient error %.2g", self.step, *errors)
 
     @classmethod
     def read_all(cls, workspace: Path) -> list[Self]:

@@ -12,9 +12,9 @@ from ..training.job import Job
 from ..training.launcher import Launch, launch
 from ..validation.evidence import FailedCase, Findings, Location, judged, skipped, within
 from ..validation.port_record import Check, Port, Probe, Risk
-from ..validation.training import check_training
+from ..validation.training import check_training, command_of
 from .comparison import Comparison, Request, blamed
-from .gates import command, failed
+from .gates import failed
 from .subject import Subject
 
 LIMIT = 1e-5
@@ -94,7 +94,7 @@ def _check_parity(
         action="Watch the first steps of a run in another precision or on other devices.",
     )
     port = Port(checks=checks, risks=[] if cases else [risk])
-    return gate + Findings(commands=[command("parity", ended)], port=port)
+    return gate + Findings(commands=[command_of("parity", ended)], port=port)
 
 
 def _crashes(subject: Subject, job: Job, ended: Launch) -> list[FailedCase]:

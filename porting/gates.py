@@ -10,16 +10,15 @@ from typing import Any
 from ..profiles.errors import MegaferryError, listed
 from ..training.faults import Fault
 from ..training.isolated import Called, isolated
-from ..validation.evidence import Command, FailedCase, Findings, Location, Owner, judged, now
+from ..validation.evidence import FailedCase, Findings, Location, Owner, judged
 from ..validation.port_record import Port, Probe
+from ..validation.training import command_of
 from . import knowledge
 from .reading import read_script
 from .risks import risks
 from .spec import Named
 from .subject import Subject, noted_checks
-from .untouched import hashes, tree_digest
-
-_EXCERPT_CHARACTERS = 2000
+from .untouched import logged_hashes, tree_digest
 
 
 def check_knowledge(subject: Subject, folder: Path) -> Findings:
@@ -52,7 +51,7 @@ def check_knowledge(subject: Subject, folder: Path) -> Findings:
         risks=risks(spec, script, probe) if probe else [],
     )
     gate = judged("knowledge", cases + refuted, metrics, {"failed_probes": 0, "refuted_claims": 0})
-    return gate + Findings(commands=[command("knowledge", called)], port=port)
+    return gate + Findings(commands=[command_of("knowledge", called)], port=port)
 
 
 def check_functional(subject: Subject, folder: Path) -> Findings:
@@ -68,7 +67,7 @@ def check_reliability(subject: Subject, probe: Probe, folder: Path) -> Findings:
 def check_untouched(subject: Subject, before: Mapping[str, str], folder: Path) -> Findings:
     """Hash the source again, and compare it with how it was before the port."""
     source = subject.spec.source_repo_path
-    called = isolated(partial(hashes, source), folder)
+    called = isolated(partial(logged_hashes, source), folder)
     after = called.result()
     changed = [name for name in sorted({*before, *after}) if before.get(name) != after.get(name)]
     cases = [
@@ -86,7 +85,7 @@ def check_untouched(subject: Subject, before: Mapping[str, str], folder: Path) -
         "source_sha256_before": tree_digest(before),
         "source_sha256_after": tree_digest(after),
     }
-    return gate + Findings(commands=[command("source_untouched", called)], provenance=digests)
+    return gate + Findings(commands=[command_of("source_untouched", called)], provenance=digests)
 
 
 def failed(
@@ -103,24 +102,13 @@ def failed(
     )
 
 
-def command(gate: str, ended: Any) -> Command:
-    """Record the process or the launch behind a gate."""
-    return Command(
-        name=gate,
-        command=ended.command,
-        exit_code=ended.exit_code,
-        timestamp=now(),
-        log_excerpt=ended.log.read_text(errors="replace")[-_EXCERPT_CHARACTERS:],
-    )
-
-
 def _checked(gate: str, subject: Subject, folder: Path, *arguments: object) -> Findings:
     called = _call(subject, folder, partial(_run, "checks", gate, subject, *arguments))
     checks, cases = noted_checks(folder), list[FailedCase]()
     if isinstance(error := called.outcome, MegaferryError):
         cases.append(failed(subject, gate, error, field=checks[-1].subject if checks else None))
     metrics = {"failed_checks": len(cases), "checks": len(checks)}
-    found = Findings(commands=[command(gate, called)], port=Port(checks=checks))
+    found = Findings(commands=[command_of(gate, called)], port=Port(checks=checks))
     return judged(gate, cases, metrics, {"failed_checks": 0}) + found
 
 

@@ -134,7 +134,6 @@ def _render(
     used = {n: file for n, file in probe.modules.items() if re.search(rf"\b{n}\.", code)}
     return templates.get_template(f"{owner}.py.jinja").render(
         values | {"entry": values["entry"].replace("\\", "/")},
-        name=spec.model_identity.name,
         id=_literal(spec.model_identity.name),
         source=_literal(os.path.relpath(spec.source_repo_path, folder)),
         modules={name: _literal(file) for name, file in used.items()},

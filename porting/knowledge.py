@@ -125,8 +125,8 @@ def _of_data(probe: Probe) -> Iterator[Claim]:
     yield _probed(
         probe, "data.read", "samples", f"{data.read:,} of them collate by `{data.collate}`."
     )
-    fields = ", ".join(
-        f"`{n}` from `{code}`, `{data.shapes[n]}`" for n, code in data.fields.items()
+    fields = "; ".join(
+        f"`{n}` from `{code}`, as `{data.shapes[n]}`" for n, code in data.fields.items()
     )
     yield _probed(probe, "data.fields", "fields", f"A batch gives {fields}.")
 

@@ -1,12 +1,14 @@
 """Keep the source as it is: refuse writes to it, and prove by hashes that there were none."""
 
 import hashlib
+import logging
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+_log = logging.getLogger(__name__)
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: Audit events, each with the place of the argument that names what it changes.
 _CHANGES = {"open": 0, "os.remove": 0, "os.rename": 1, "os.mkdir": 0, "os.rmdir": 0}
@@ -25,6 +27,13 @@ def hashes(source: Path) -> dict[str, str]:
             else:
                 found[name] = f"{path.lstat().st_size} bytes, changed {path.lstat().st_mtime_ns}"
     return dict(sorted(found.items()))
+
+
+def logged_hashes(source: Path) -> dict[str, str]:
+    """Return them, and log their digest."""
+    found = hashes(source)
+    _log.info("%d files in %s: %s", len(found), source, tree_digest(found))
+    return found
 
 
 def tree_digest(files: Mapping[str, str]) -> str:

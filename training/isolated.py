@@ -18,8 +18,7 @@ from ..profiles.errors import EnvironmentFailure, MegaferryError
 from .faults import TRAIL, Fault
 from .process import PARENT_VARIABLE, die_with_parent
 
-_CALL, _RESULT, _LOG = "call.pickle", "result.pickle", "output.log"
-_TRAIL_MARK = "[megaferry] "
+_CALL, _RESULT, _LOG, _TRAIL = "call.pickle", "result.pickle", "output.log", "trail.log"
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ def isolated[T](
     """Make a call that can be pickled, with `folder` as its working directory."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _RESULT).unlink(missing_ok=True)
+    (folder / _TRAIL).write_text("")
     (folder / _CALL).write_bytes(pickle.dumps(call))
     command = [sys.executable, "-P", "-u", "-m", __name__, str(folder)]
     with (folder / _LOG).open("wb") as log:
@@ -70,15 +70,15 @@ def isolated[T](
     if (folder / _RESULT).exists():
         outcome = pickle.loads((folder / _RESULT).read_bytes())
     else:
-        outcome = _last_seen(folder / _LOG, ending)
+        outcome = _last_seen(folder, ending)
     return Called(shlex.join(command), process.returncode, folder / _LOG, outcome)
 
 
-def _last_seen(log: Path, ending: str) -> MegaferryError:
+def _last_seen(folder: Path, ending: str) -> MegaferryError:
     """Blame a process that left no result on the owner of the code that it entered last."""
-    _, _, last = log.read_text(errors="replace").rpartition(_TRAIL_MARK)
-    owner, _, doing = last.partition("\n")[0].partition(": ")
-    remedy = f"Its output is in {log}."
+    last = ["", *(folder / _TRAIL).read_text(errors="replace").splitlines()][-1]
+    owner, _, doing = last.partition(": ")
+    remedy = f"Its output is in {folder / _LOG}."
     for fault in Fault.__subclasses__():
         if fault.owner == owner:
             return fault(f"{doing} {ending}", remedy)
@@ -89,9 +89,9 @@ def _main(folder: Path) -> int:
     die_with_parent()
     faulthandler.enable()
     os.chdir(folder)
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"{_TRAIL_MARK}%(message)s"))
-    TRAIL.addHandler(handler)
+    logging.getLogger("megaferry").addHandler(logging.StreamHandler())
+    logging.getLogger("megaferry").setLevel(logging.INFO)
+    TRAIL.addHandler(logging.FileHandler(folder / _TRAIL))
     TRAIL.setLevel(logging.DEBUG)
     TRAIL.propagate = False
     try:

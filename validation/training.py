@@ -1,7 +1,11 @@
 """The `train` gate: all steps were done, and every loss is finite. And the `stragglers` gate."""
 
+import re
 from dataclasses import asdict
+from typing import Any
 
+from ..training.isolated import Called
+from ..training.launcher import Launch
 from ..training.run import Trained
 from ..training.stragglers import FEWEST_SAMPLES, describe_straggler
 from .evidence import (
@@ -17,6 +21,23 @@ from .evidence import (
 )
 
 _EXCERPT_CHARACTERS = 2000
+# What the launcher and Triton print at every exit, which would crowd out the ranks' own lines.
+_CHATTER = re.compile(
+    r"^(nanobind: | - leaked | - \.\.\. skipped|See \S+nanobind|\[.{23}\] \[(INFO|ALWAYS)\]).*\n?",
+    re.MULTILINE,
+)
+
+
+def command_of(name: str, ended: Launch | Called[Any]) -> Command:
+    """Record a launch or a subprocess, with the end of its log."""
+    log = _CHATTER.sub("", ended.log.read_text(errors="replace"))
+    return Command(
+        name=name,
+        command=ended.command,
+        exit_code=ended.exit_code,
+        timestamp=now(),
+        log_excerpt=log[-_EXCERPT_CHARACTERS:],
+    )
 
 
 def check_training(trained: Trained, recheck_command: str) -> Findings:
@@ -34,16 +55,7 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
         ],
         layout=asdict(trained.layout),
     )
-    commands = [
-        Command(
-            name="train",
-            command=ended.command,
-            exit_code=ended.exit_code,
-            timestamp=now(),
-            log_excerpt=ended.log.read_text(errors="replace")[-_EXCERPT_CHARACTERS:],
-        )
-        for ended in filter(None, [trained.launch])
-    ]
+    commands = [command_of("train", trained.launch)] if trained.launch else []
     gates = _check_steps(trained, recheck_command) + _check_stragglers(trained, recheck_command)
     return gates + Findings(commands=commands, train=record)
 

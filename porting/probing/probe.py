@@ -1,5 +1,6 @@
 """The probe: load, collate, run forward and backward, and say what was found."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from .losses import Fields
 from .samples import open_dataset
 from .signatures import Signature, defined_at
 
+_log = logging.getLogger(__name__)
 _TRIALS = 6
 _RUNS = "Mend the source. If its fields reach the wrong arguments, add hints.dataset.fields."
 
@@ -32,6 +34,7 @@ def probe(spec: Spec) -> Probe:
     source = Source(spec.source_repo_path)
     loaded, opened = load(source, spec), open_dataset(source, spec)
     model, forward, hint = loaded.model, Signature.of(loaded.model.forward), spec.hints.model.loss
+    _log.info("model: %s\ndataset: %s\ncollate: %s", loaded.load, opened.build, opened.collate)
     batch = opened.samples.batch(opened.groups[0], 0)
     matched = matching.match(batch, forward, spec.hints.dataset.fields)
 
@@ -64,6 +67,7 @@ def probe(spec: Spec) -> Probe:
     loss = losses.check_loss(loss_of(first), code)
     with blaming(ModelFault, "the backward pass", "Mend the source."):
         loss.backward()  # pyright: ignore[reportUnknownMemberType]
+    _log.info("loss: %s is %.4f", code, loss.item())
     for group in opened.groups:
         fields_of(group)
     trials = [[*map(fields_of, (g, g[:2], g[2:]))] for g in opened.groups[:_TRIALS]]

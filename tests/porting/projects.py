@@ -17,10 +17,16 @@ from megaferry.porting import generating
 from megaferry.porting.probing.probe import probe
 from megaferry.tasks.porting_job import GATES, preflight_port
 from megaferry.validation.evidence import Evidence
+from megaferry.validation.reports.deliverables import write_deliverables
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["megaferry.porting.probing.probe", "megaferry.porting.checks"])
+_SERVER.set_forkserver_preload(
+    [
+        *("megaferry.porting.probing.probe", "megaferry.porting.checks", "pytest"),
+        "torch.fx.experimental.symbolic_shapes",  # The first backward pass imports it.
+    ]
+)
 
 
 def forked(function, *arguments):
@@ -93,7 +99,9 @@ class Project:
         job = self.job(*overrides)
         with job.folder.claimed():
             findings = phases(job, lambda function: function)
-        return Evidence.conclude(findings, GATES, model=job.name, stages=job.folder.stages)
+        evidence = Evidence.conclude(findings, GATES, model=job.name, stages=job.folder.stages)
+        write_deliverables(evidence, job.name, self.out)
+        return evidence
 
 
 def run_command(command, *more):

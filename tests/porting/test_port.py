@@ -20,9 +20,9 @@ DELIVERABLES = {
     *("preflight_risk_register.yaml", "source_target_inventory.yaml", "entrypoint_checklist.md"),
     *("compatibility_matrix.yaml", "reuse_vs_adapt.md", "changeset_manifest.yaml"),
     *(f"{owner}/acceptance_checklist.md" for owner in ("model", "data", "config")),
-    *("verification_report.md", "evidence.json", "report.html"),
     *("migration_report.md", "risk_register.yaml", "next_actions.yaml"),
 }
+REPORTS = {"verification_report.md", "evidence.json", "report.html"}
 
 
 def delivered(project):
@@ -42,17 +42,14 @@ def assert_proven(evidence):
 @pytest.fixture(scope="module")
 def ported(prepared, tmp_path_factory):
     project = prepared["captions"].copy(tmp_path_factory.mktemp("ported") / "captions")
-    ran = megaferry(
-        "port", project.spec, "--out", project.out, "--json", PYTHONDONTWRITEBYTECODE=""
-    )
-    assert ran.status == 0, ran.stdout + ran.stderr
-    return project, ran.json
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        return project, json.loads(project.port().to_json())
 
 
 def test_the_captioner_is_ported_and_proven(prepared, ported):
     project, evidence = ported
     assert_proven(evidence)
-    assert evidence == json.loads((project.out / "evidence.json").read_text())
     assert delivered(project) == DELIVERABLES
     assert files_in(project.folder / "source") == files_in(prepared["captions"].folder / "source")
     assert {*files_in(project.folder / "build/target")} == {
@@ -124,14 +121,23 @@ def test_a_ported_profile_that_cannot_train_is_refused(ported, tmp_path, model, 
 @pytest.mark.slow
 @pytest.mark.parametrize("example", ["text", "captions"])
 def test_an_example_ports_and_its_profile_then_trains_by_itself(example, request, tmp_path):
+    from mlflow import MlflowClient
+
     project = request.getfixturevalue(example)
-    evidence = project.port()
-    assert_proven(evidence.model_dump())
+    ran = megaferry("port", project.spec, "--out", project.out, "--json")
+    assert ran.status == 0, ran.stdout + ran.stderr
+    assert_proven(evidence := ran.json)
+    assert evidence == json.loads((project.out / "evidence.json").read_text())
+    assert delivered(project) == DELIVERABLES | REPORTS
+    tracking = evidence["mlflow"]
+    logged = MlflowClient(tracking["tracking_uri"]).list_artifacts(tracking["run_id"])
+    assert {artifact.path for artifact in logged} >= {name.split("/")[0] for name in DELIVERABLES}
+
     more = ("--set=train.steps=12", "--out", tmp_path / "run", "--json")
-    ran = run_command(evidence.port.train_command, *more)
+    ran = run_command(evidence["port"]["train_command"], *more)
     assert ran.status == 0, ran.stdout + ran.stderr
     losses = ran.json["train"]["losses"]
-    assert losses[:5] == pytest.approx(evidence.train.losses, abs=1e-6)
+    assert losses[:5] == pytest.approx(evidence["train"]["losses"], abs=1e-6)
     assert losses[-1] < losses[0] - 0.5
     assert {gate["name"] for gate in ran.json["gates"]} == {"train", "stragglers", "export"}
     assert (tmp_path / "run/weights/model.pt").exists()
