@@ -7,8 +7,9 @@ configure()
 
 from .conversion import convert  # noqa: E402
 from .migration import migrate  # noqa: E402
+from .porting import port  # noqa: E402
 from .regression import nightly  # noqa: E402
 from .training import train  # noqa: E402
 from .verification import verify  # noqa: E402
 
-__all__ = ["convert", "migrate", "nightly", "train", "verify"]
+__all__ = ["convert", "migrate", "nightly", "port", "train", "verify"]
