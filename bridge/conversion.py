@@ -11,11 +11,10 @@ from threading import Event
 from typing import NamedTuple
 
 import numpy as np
-from zlib_ng import zlib_ng
 
 from ..profiles.errors import EnvironmentFailure
 from .boxes import Box, shape_of
-from .formats.chunks import chunk_bytes
+from .formats.chunks import chunk_bytes, crc32
 from .staging import Staging, check_destination, write_file, writing
 from .tensors import BLOCK_BYTES, DTYPES, TensorStore, blocks
 
@@ -213,7 +212,7 @@ class _Writer:
             typed = block.view(DTYPES[info.dtype].numpy).reshape(shape_of(box))
             piece.store.read_into(piece.key, box, typed)
             if piece.frame:
-                crc = zlib_ng.crc32(block.data, crc)
+                crc = crc32(block.data, crc)
             self.put(block.data, position)
             position += len(block)
             if position - handed >= _WRITEBACK_BYTES:

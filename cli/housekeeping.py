@@ -25,16 +25,12 @@ def runs(as_json: Json = False) -> None:
         rows = [(f"{r.changed:%Y-%m-%d %H:%M}", r.status, r.model, str(r.folder)) for r in found]
 
         def show() -> None:
-            table(rows, "Changed", "Status", "Model", "Folder") if rows else say(
-                "There are no runs."
-            )
+            table(rows, "Changed", "Status", "Model", "Folder")
             if waiting := sum(run.awaits_upload for run in found):
-                say(
-                    f"MLflow lacks the evidence of {waiting}; `megaferry upload` sends it.",
-                    "yellow",
-                )
+                say(f"MLflow lacks {waiting} of them; `megaferry upload` sends those.", "yellow")
 
-        result.document, result.show = {"runs": stated}, show
+        result.document = {"runs": stated}
+        result.show = show if found else lambda: say("There are no runs.")
 
 
 def upload(
@@ -83,7 +79,7 @@ def clean(
                 c.kind,
                 size(c.nbytes),
                 str(c.path),
-                f"kept: {c.kept_because}" if c.kept_because else fate,
+                f"kept: {why}" if (why := c.kept_because) else fate,
             )
             for c in found
         ]

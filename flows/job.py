@@ -55,7 +55,7 @@ def job[**P, R](function: Callable[P, R]) -> Flow[P, R]:
 
     def name() -> str:
         given = (flow_run.parameters.get(parameter) for parameter in _SUBJECTS)
-        subject = Path(next(filter(None, given), str(date.today()))).name
+        subject = Path(next((str(value) for value in given if value), str(date.today()))).name
         return f"{function.__name__} {subject.partition('@')[0]}"
 
     return _Job(run, flow_run_name=name, persist_result=False)

@@ -10,6 +10,7 @@ from ..tasks.run_folder import key
 from ..tasks.tracking import tracked
 from ..tasks.training_job import job_of
 from ..tasks.verification import verify
+from ..training.placement import check_placement
 from ..validation.evidence import VERIFICATION, Evidence, Findings, skipped
 from .job import job, passed
 from .training import train_and_export
@@ -36,6 +37,7 @@ def migrate(
         GateError: A gate failed. The evidence is in the run folder.
     """
     given = preflight(model, out, profiles or (), overrides or (), force=force)
+    check_placement(given.profile)
     location, folder = given.location, given.folder
     name = location.name
     with folder.claimed(), tracked(f"migrate {name}", str(location), given.profile) as tracker:

@@ -22,6 +22,9 @@ deployments:
     entrypoint: megaferry.flows.training.train
     work_pool: *pool
   - name: default
+    entrypoint: megaferry.flows.porting.port
+    work_pool: *pool
+  - name: default
     entrypoint: megaferry.flows.regression.nightly
     work_pool: *pool
     # Two at once would each take the other's load for a slowdown.

@@ -11,7 +11,7 @@ from ..training.events import Event, Failed
 from ..training.job import Job
 from ..training.launcher import Launch, launch
 from ..validation.evidence import FailedCase, Findings, Location, judged, skipped, within
-from ..validation.port_record import Check, Port, Probe, Risk
+from ..validation.port_record import Check, Part, Port, Probe, Risk
 from ..validation.training import check_training, command_of
 from .comparison import Comparison, Request, blamed
 from .gates import failed
@@ -19,6 +19,10 @@ from .subject import Subject
 
 LIMIT = 1e-5
 _RANK_MODULE = "megaferry.porting.rank"
+_PROVEN: tuple[tuple[Part, str, str], ...] = (
+    ("data", "collate_fn", "each batch is the source's own"),
+    ("model", "loss", f"loss and gradients are the source's own within {LIMIT:g}"),
+)
 
 
 def check_distributed(
@@ -66,23 +70,17 @@ def _check_parity(
         _crashes(subject, job, ended) or [*filter(None, (_apart(subject, s) for s in steps))][:1]
     )
     metrics: dict[str, float] = {"steps": len(steps), "ranks": job.layout.ranks}
-    limits = dict.fromkeys(("loss_error", "gradient_error") if steps else (), LIMIT)
-    for name in limits:
-        metrics[name] = max(
-            (getattr(step, name) for step in steps), key=lambda e: (math.isnan(e), e)
-        )
-    metrics["uncompared_steps"], limits["uncompared_steps"] = (
-        job.profile.train.steps - len(steps),
-        0,
-    )
+    limits: dict[str, float] = {}
+    for name in ("loss_error", "gradient_error") if steps else ():
+        errors = (getattr(step, name) for step in steps)
+        metrics[name], limits[name] = max(errors, key=lambda e: (math.isnan(e), e)), LIMIT
+    metrics["uncompared_steps"] = job.profile.train.steps - len(steps)
+    limits["uncompared_steps"] = 0
     given = "each whole batch at once" if probe.model.splits else "the same micro-batches and seeds"
     gate = judged("parity", cases, metrics, limits, [f"the source was given {given}"])
     checks = [
         Check(gate="parity", owner=owner, subject=name, text=text, passed=gate.holds(("parity",)))
-        for owner, name, text in (
-            ("data", "collate_fn", "each batch is the source's own"),
-            ("model", "loss", f"loss and gradients are the source's own within {LIMIT:g}"),
-        )
+        for owner, name, text in _PROVEN
         if not cases or owner == cases[0].owner
     ]
     risk = Risk(
@@ -103,10 +101,8 @@ def _crashes(subject: Subject, job: Job, ended: Launch) -> list[FailedCase]:
     except MegaferryError as error:
         failures = (e for e in ended.events if isinstance(e, Failed) and not e.lost_peer)
         if first := next(failures, None):
-            own, owner = (
-                MegaferryError(first.cause, first.remedy),
-                blamed(job.workspace, first.rank),
-            )
+            own = MegaferryError(first.cause, first.remedy)
+            owner = blamed(job.workspace, first.rank)
             return [failed(subject, "parity", own, owner, rank=first.rank)]
         remedy = "Free memory, or raise acceptance.timeout. If ranks call different layers, name "
         remedy += "only those that all call in hints.model.blocks."

@@ -26,8 +26,9 @@ def check_knowledge(subject: Subject, folder: Path) -> Findings:
     spec = subject.spec
     script = read_script(spec.source_repo_path / Named.of(spec.source_entrypoints.train).file)
     called = _call(subject, folder, partial(_run, "probing.probe", "probe", spec))
-    probe = called.outcome if isinstance(called.outcome, Probe) else None
-    cases = [] if probe else [failed(subject, "knowledge", called.outcome)]
+    outcome = called.outcome
+    probe = outcome if isinstance(outcome, Probe) else None
+    cases = [] if isinstance(outcome, Probe) else [failed(subject, "knowledge", outcome)]
     claims = [*knowledge.claims(spec, script, probe)]
     refuted = [
         FailedCase(

@@ -76,7 +76,8 @@ def _worded(error: ErrorDetails) -> str:
     if error["type"] == "string_pattern_mismatch":
         return f"{key} is {error['input']!r}. Use a plain name, without spaces or slashes."
     if error["type"] == "model_type":
-        return f"{key} is {error['input']!r}. Give it the keys {', '.join(section.model_fields)}."
+        names = ", ".join(cast("type[BaseModel]", section).model_fields)
+        return f"{key} is {error['input']!r}. Give it the keys {names}."
     return f"{key} is {error['input']!r}: {error['msg'].removeprefix('Value error, ')}. Correct it."
 
 

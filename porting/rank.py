@@ -130,17 +130,14 @@ class _Compared(FsdpBackend):
                 errors[name] = (found.cpu() - wanted.cpu()).abs().max().nan_to_num(torch.inf)
                 sizes.append(wanted.abs().max())
         if self._reference:
-            worst, largest = (
-                max(errors, key=lambda name: float(errors[name])),
-                max(map(float, sizes)),
-            )
+            worst = max(errors, key=lambda name: float(errors[name]))
             Comparison(
                 step=step,
                 loss=loss,
                 source_loss=expected,
                 tensor=worst,
                 gradient_difference=float(errors[worst]),
-                largest_gradient=largest,
+                largest_gradient=max(map(float, sizes)),
             ).append_to(self.job.workspace)
         return loss, balancing
 

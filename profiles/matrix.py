@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import yaml
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
@@ -75,10 +75,9 @@ def read_matrix(file: str | Path | None) -> Matrix:
     remedy = "docs/service.md shows a matrix."
     try:
         content = parse_yaml(path.read_bytes())
-        named: Any = (
-            {"name": _plain(path.stem), **content} if isinstance(content, dict) else content
-        )
-        matrix = Matrix.model_validate(named)
+        if isinstance(content, dict):
+            cast("dict[str, Any]", content).setdefault("name", _plain(path.stem))
+        matrix = Matrix.model_validate(content)
     except OSError as error:
         raise InputError(f"cannot read the matrix {path}: {error.strerror}", remedy) from error
     except yaml.YAMLError as error:

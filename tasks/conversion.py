@@ -78,13 +78,13 @@ def publish(conversion: Conversion, force: bool) -> Path:
 
 
 def convert(
-    conversion: Conversion, options: Convert, cluster: Cluster | None = None, *, force: bool = True
+    conversion: Conversion, options: Convert, cluster: Cluster, *, force: bool = True
 ) -> Findings:
     """Write the unfinished shards, each as a task that is retried alone, and publish them."""
     with conversion.claimed(force=force):
         pending = conversion.pending()
         earlier = conversion.nbytes - sum(conversion.shards[index].nbytes for index in pending)
-        with _runner(conversion, options, cluster or Cluster()) as (runner, handed):
+        with _runner(conversion, options, cluster) as (runner, handed):
             done, started = 0, time.monotonic()
             shown = started
             each = {"conversion": unmapped(handed), "index": pending}

@@ -72,7 +72,7 @@ def dask_runner(address: str) -> Generator[Any]:
             "cluster.dask needs prefect-dask", "Install megaferry with its extra `dask`."
         )
     from distributed import KilledWorker
-    from prefect_dask import DaskTaskRunner
+    from prefect_dask.task_runners import DaskTaskRunner
 
     with ExitStack() as stack:
         # Or each worker would start an embedded server of its own.

@@ -116,10 +116,8 @@ def conclude(job: PortJob) -> Findings:
         "python": platform.python_version(),
         "verified_at": now(),
     }
-    port, paths = (
-        Port(train_command=subject.train_command()),
-        {"summary": str(job.folder.path / SUMMARY)},
-    )
+    port = Port(train_command=subject.train_command())
+    paths = {"summary": str(job.folder.path / SUMMARY)}
     return Findings(provenance=provenance, paths=paths, port=port) + found
 
 
@@ -142,9 +140,10 @@ def _generated(
     status = "written" if written else "edited" if target.is_edited(owner) else "unchanged"
     proposal = job.folder.path / owner / f"proposed_{file.name}"
     with writing(proposal):
-        write_file(proposal, text.encode()) if status == "edited" else proposal.unlink(
-            missing_ok=True
-        )
+        if status == "edited":
+            write_file(proposal, text.encode())
+        else:
+            proposal.unlink(missing_ok=True)
     _log.info("%s: %s is %s", owner, file, "edited, and kept" if status == "edited" else status)
     job.folder.stages.append(Stage(name=owner, seconds=0, reused=not written))
     change = Change(

@@ -6,7 +6,7 @@
 import logging
 import math
 import uuid
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import batched
@@ -24,6 +24,7 @@ from .store import Store, reason_of
 _log = logging.getLogger(__name__)
 _KEY, _PARENT = "run_key", "mlflow.parentRunId"
 _MOST_IN_A_BATCH = 1000
+_SHARED_STAGES = {"train": ("stragglers",), "parity and train": ("parity", "train")}
 _current: ContextVar["Tracker | None"] = ContextVar("tracker", default=None)
 
 
@@ -113,22 +114,16 @@ class Tracker:
         for parent in store.search({_KEY: book.parent}, 1) if book.parent else ():
             tags[_PARENT] = parent.info.run_id
         found = store.search({_KEY: book.key}, 1)
-        run = (
-            found[0]
-            if found
-            else client.create_run(store.experiment, book.started, tags, book.name)
-        )
-        self.store, self._run_id = store, run.info.run_id
         if found:
-            client.update_run(self._run_id, "RUNNING")
+            client.update_run((run := found[0]).info.run_id, "RUNNING")
+        else:
+            run = client.create_run(store.experiment, book.started, tags, book.name)
+        self.store, self._run_id = store, run.info.run_id
         for name in run.data.metrics:
             history = client.get_metric_history(self._run_id, name)
             self._stored |= {(name, repr(point.value), point.step) for point in history}
-        self._steps = {
-            step
-            for name, _, step in (*self._stored, *(p[:3] for p in book.points))
-            if name == "loss"
-        }
+        logged = (*self._stored, *book.points)
+        self._steps = {point[2] for point in logged if point[0] == "loss"}
         new = [Param(k, v) for k, v in book.parameters.items() if k not in run.data.params]
         client.log_batch(self._run_id, params=new)
         self._send(book.points)
@@ -146,18 +141,15 @@ class Tracker:
         """Give each stage a child run with its own gates. They are laid end to end in time."""
         client, started = store.client, self.logbook.started
         earlier = {r.data.tags.get("stage"): r for r in store.search({_PARENT: self._run_id})}
+        names = {stage.name for stage in evidence.stages}
         for stage in evidence.stages:
-            gates = [gate for gate in evidence.gates if _stage_of(gate) == stage.name]
+            gates = [gate for gate in evidence.gates if _stage_of(gate, names) == stage.name]
             tags = {_PARENT: self._run_id, "stage": stage.name}
             run = earlier.get(stage.name) or client.create_run(
                 store.experiment, started, tags, stage.name
             )
             figures = {"seconds": stage.seconds} | _figures(gates)
-            new = {
-                name: value
-                for name, value in figures.items()
-                if run.data.metrics.get(name) != value
-            }
+            new = {name: v for name, v in figures.items() if run.data.metrics.get(name) != v}
             _log_points(store, run.info.run_id, _points(new, 0))
             _tag(store, run.info.run_id, _statuses(gates) | {"reused": str(stage.reused).lower()})
             failed = any(gate.status == "failed" for gate in gates)
@@ -218,8 +210,12 @@ def _figures(gates: Iterable[Gate]) -> dict[str, Figure]:
     return figures
 
 
-def _stage_of(gate: Gate) -> str:
-    return {"train": "train", "stragglers": "train", "export": "export"}.get(gate.name, "verify")
+def _stage_of(gate: Gate, stages: Container[str]) -> str:
+    """Return the stage that ran a gate: the one of its name, unless several gates share one."""
+    for stage, gates in _SHARED_STAGES.items():
+        if stage in stages and gate.name in gates:
+            return stage
+    return gate.name if gate.name in stages else "verify"
 
 
 def _statuses(gates: Iterable[Gate]) -> dict[str, str]:

@@ -217,10 +217,8 @@ def _fsdp_job(
 ) -> TrainingJob:
     profile = inputs.profile
     trained = key(start, deciding_settings(profile), inputs.data_digest())
-    folder, read = (
-        run_folder(out, name, trained),
-        source if isinstance(source, Path) else source.folder,
-    )
+    folder = run_folder(out, name, trained)
+    read = source if isinstance(source, Path) else source.folder
     check_apart(folder.weights, [read])
     folder.check({}, sources=[read, *profile.data.dataset_param.dataset_path], force=force)
     check_resumable(folder, profile, force=force)

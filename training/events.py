@@ -125,9 +125,12 @@ _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")])
 
 
 def emit(workspace: Path, event: Event) -> None:
-    """Append an event. One write to a file in append mode is not mixed with another rank's."""
+    """Append an event, so that it is not mixed with another rank's."""
     descriptor = os.open(workspace / FILE, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     try:
+        # Appending is atomic on a local disk, but over NFS only under a lock.
+        with suppress(OSError):
+            os.lockf(descriptor, os.F_LOCK, 0)
         os.write(descriptor, event.model_dump_json().encode() + b"\n")
     finally:
         os.close(descriptor)

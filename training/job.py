@@ -97,13 +97,13 @@ def check_training(model: Architecture, profile: Profile) -> Layout:
     """Refuse what can be refused before any weight is fetched, and return the layout."""
     profile = with_defaults(model, profile)
     layout = choose_layout(model, profile)
-    needs = dict.fromkeys(_FSDP_ONLY, "train.backend=fsdp2")
+    needs: dict[str, str] = dict.fromkeys(_FSDP_ONLY, "train.backend=fsdp2")
     if not model.num_moe_experts:
         needs["train.balancing_loss"] = "a mixture of experts"
     problems = [
         *layout_problems(model, profile, layout),
         *_recipe_problems(model, profile),
-        *common_problems(profile),
+        *common_problems(profile, layout),
         *idle_settings(profile, needs),
         *override_problems(model, profile.megatron),
     ]
@@ -140,7 +140,7 @@ def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
         yield "lora.dropout is supported for train.recipe=lora alone"
 
 
-def common_problems(profile: Profile) -> Iterator[str]:
+def common_problems(profile: Profile, layout: Layout) -> Iterator[str]:
     """Say what is wrong with the settings, whatever the model and the backend."""
     train, data = profile.train, profile.data
     yield from missing_sources([*data.path, *data.validation])
@@ -151,6 +151,8 @@ def common_problems(profile: Profile) -> Iterator[str]:
     if data.chat_template and not data.chat_template.expanduser().is_file():
         yield f"data.chat_template: {data.chat_template} is no file"
     machine = profile.machine
+    if layout.ranks % machine.nodes:
+        yield f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}"
     if machine.nodes > 1 and machine.gpus is None and profile.cluster.launcher == "slurm":
         yield "several nodes under Slurm need machine.gpus, which cannot be looked up from here"
     looking = profile.stragglers

@@ -26,7 +26,8 @@ class Meeting:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._heard, self._heard_at = self._read_beat(), time.monotonic()
+        self._heard: str = self._read_beat()
+        self._heard_at = time.monotonic()
 
     @property
     def host(self) -> str:

@@ -5,7 +5,6 @@ import shlex
 import shutil
 from collections.abc import Callable
 
-from ..bridge.layouts import Layout
 from ..profiles.errors import InputError
 from ..profiles.settings import Profile
 from . import slurm
@@ -18,14 +17,9 @@ from .meeting import Meeting, hosting
 RANK_MODULE = "megaferry.training.rank"
 
 
-def check_placement(profile: Profile, layout: Layout) -> None:
+def check_placement(profile: Profile) -> None:
     """Refuse a job that cannot be started from this machine."""
     machine = profile.machine
-    if layout.ranks % machine.nodes:
-        raise InputError(
-            f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}",
-            "Set parallel.dp, with a train.global_batch that it divides, or use fewer nodes.",
-        )
     if profile.cluster.launcher == "slurm":
         if not shutil.which("sbatch"):
             raise InputError(
@@ -41,7 +35,7 @@ def check_placement(profile: Profile, layout: Layout) -> None:
 
 def run_ranks(job: Job, on_event: Callable[[Event], None] | None) -> Launch:
     """Run the ranks of a job that is written in its workspace, until they end."""
-    check_placement(job.profile, job.layout)
+    check_placement(job.profile)
     others, through_slurm = job.profile.machine.nodes - 1, job.profile.cluster.launcher == "slurm"
     if not (others or through_slurm):
         return supervise(node_of(job), job.workspace, on_event, resumes=True)

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Buffer, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -18,6 +18,9 @@ from .files import DamagedError
 
 # Mapped pages count as memory in use, so a scattered box is read through windows of this size.
 _WINDOW_BYTES = 16 << 20
+
+#: Continues a CRC-32 over more bytes.
+crc32: Callable[[Buffer, int], int] = zlib_ng.crc32  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +113,7 @@ def _check(path: Path, checksum: Checksum) -> None:
         for done in range(0, checksum.length, len(buffer)):
             piece = buffer[: checksum.length - done].data
             _fill(file.fileno(), piece, checksum.offset + done, path)
-            crc = zlib_ng.crc32(piece, crc)
+            crc = crc32(piece, crc)
     if crc != checksum.crc:
         raise DamagedError(f"its bytes in {path} do not match their checksum")
 

@@ -88,13 +88,13 @@ def missing(argument: str, batch: Any) -> DataFault:
 
 def _fields(batch: Any) -> tuple[dict[Key, Any], dict[Key, str]]:
     """Return the values of a batch, and the expression for each."""
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, Mapping):
+        named: dict[Key, Any] = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch)}
+        return named, {name: f"batch.{name}" for name in named}
     if isinstance(batch, Mapping) and batch:
         values = dict(cast("Mapping[Key, Any]", batch))
     elif isinstance(batch, tuple | list) and batch:
         values = dict[Key, Any](enumerate(cast("list[Any]", batch)))
-    elif dataclasses.is_dataclass(cast("object", batch)):
-        named: dict[Key, Any] = {f.name: getattr(batch, f.name) for f in dataclasses.fields(batch)}
-        return named, {name: f"batch.{name}" for name in named}
     else:
         return {0: batch}, {0: "batch"}
     return values, {key: f"batch[{literal(key)}]" for key in values}

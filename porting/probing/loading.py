@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -42,10 +42,8 @@ class Loaded:
 def load(source: Source, spec: Spec) -> Loaded:
     """Load the model in the one way that its signatures and the hints allow."""
     hints, path = spec.hints.model, spec.runtime_assets.model_path
-    extra, (code, entry) = (
-        spec.expanded(hints.args),
-        source.named(spec.source_entrypoints.model, ModelFault),
-    )
+    extra = spec.expanded(hints.args)
+    code, entry = source.named(spec.source_entrypoints.model, ModelFault)
     if not callable(entry):
         raise ModelFault(f"{code} is no class or function", "Correct source_entrypoints.model.")
     files = [f for f in ([path] if path.is_file() else path.rglob("*")) if f.suffix in _WEIGHTS]
@@ -175,7 +173,7 @@ def _noting_missing() -> Generator[set[int]]:
     kept: list[nn.Module] = []  # So that no id is used again.
 
     def noting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = original(module, *args, **kwargs)
+        result = cast("Any", original(module, *args, **kwargs))
         kept.append(module)
         for name, parameter in module.named_parameters(remove_duplicate=False):
             (missing if name in result.missing_keys else loaded).add(id(parameter))

@@ -170,8 +170,9 @@ def _parts(output: Any) -> dict[Key, tuple[str, Any]]:
         return {
             k: (f"output[{literal(k)}]", v) for k, v in cast("Mapping[Key, Any]", output).items()
         }
-    names = getattr(output, "_fields", None)
-    if isinstance(output, tuple | list) and not names:
+    own = [] if isinstance(output, Tensor) else getattr(output, "__dict__", [])
+    names = getattr(output, "_fields", None) or own
+    named: dict[Key, tuple[str, Any]] = {n: (f"output.{n}", getattr(output, n)) for n in names}
+    if not hasattr(output, "_fields") and isinstance(output, tuple | list):
         return {n: (f"output[{n}]", v) for n, v in enumerate(cast("list[Any]", output))}
-    names = names or ([] if isinstance(output, Tensor) else getattr(output, "__dict__", []))
-    return {name: (f"output.{name}", getattr(output, name)) for name in names}
+    return named

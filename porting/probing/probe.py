@@ -135,8 +135,11 @@ def _watch_blocks(model: nn.Module, hint: Sequence[str] | None) -> Callable[[], 
         passes.update([model, *called - {model}])
         called.clear()
 
+    def note(module: nn.Module, *_: object) -> None:
+        called.add(module)
+
     for module in watched:
-        module.register_forward_hook(lambda module, *_: called.add(module))
+        module.register_forward_hook(note)
     model.register_forward_hook(count)
 
     def blocks() -> list[str]:

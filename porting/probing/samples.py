@@ -102,7 +102,7 @@ def _collate(source: Source, spec: Spec, code: str, dataset: Any) -> str:
         }
         offered = offered or {
             f"{module}.{name}": value
-            for name, value in vars(source.run(module)).items()
+            for name, value in inspect.getmembers(source.run(module))
             if "collat" in name and inspect.isfunction(value) and "torch." not in value.__module__
         }
         offered = {name: value for name, value in offered.items() if callable(value)}

@@ -86,7 +86,7 @@ def team(tmp_path_factory):
 
 def test_every_deployment_has_typed_and_described_parameters(team):
     deployments = team.deployments()
-    assert deployments.keys() == {"migrate", "convert", "verify", "train", "nightly"}
+    assert deployments.keys() == {"migrate", "convert", "verify", "train", "port", "nightly"}
     for deployment in deployments.values():
         assert deployment["name"] == "default"
         assert deployment["description"]

@@ -216,7 +216,7 @@ def test_every_bad_row_of_every_file_is_named_at_once(tmp_path):
     [
         ([{"text": "abc"}, CHATS[0]], TEMPLATE, r"a.jsonl:1 is a text and .*a.jsonl:2 a chat"),
         (CHATS, "{{ raise_exception('no') }}", "a.jsonl:2: the chat template refuses it: no"),
-        ([chat("Hi")], TEMPLATE, "nothing to learn from, in 1 samples"),
+        ([chat("Hi")], TEMPLATE, "nothing to learn from, in 1 sample"),
         ([], TEMPLATE, "nothing to learn from, in 0 samples"),
     ],
 )

@@ -58,7 +58,7 @@ class Draws:
         """Return the batch of a step, counted from 1."""
         positions = range((step - 1) * self._size, step * self._size)
         places = (divmod(position, len(self._among)) for position in positions)
-        indexes = [self._among[self._order(epoch)[place]] for epoch, place in places]
+        indexes = [self._among[int(self._order(epoch)[place])] for epoch, place in places]
         return Draw(self._samples, indexes, (self._seed, step))
 
     def once(self) -> Iterator[Draw]:

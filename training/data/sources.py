@@ -13,6 +13,7 @@ from ...bridge.hub import CONFIG
 from ...bridge.source import stamp
 from ...profiles.errors import InputError
 from ...profiles.settings import Profile
+from ...profiles.text import counted
 from ..corpus import default_text
 from .batches import Part, Pool
 from .documents import (
@@ -44,7 +45,8 @@ class Counts(BaseModel):
     empty: int
 
     def __str__(self) -> str:
-        held = f"{self.samples:,} samples, {self.tokens:,} tokens, {self.sequences:,} sequences"
+        counts = {"sample": self.samples, "token": self.tokens, "sequence": self.sequences}
+        held = ", ".join(counted(count, noun) for noun, count in counts.items())
         losses = {"cut to train.seq_len": self.cut, "left out with nothing to learn": self.empty}
         return "; ".join(
             [f"{self.source}: {held}", *(f"{n:,} {t}" for t, n in losses.items() if n)]
@@ -138,7 +140,7 @@ class _Sources:
         )
         if not counts.sequences:
             raise InputError(
-                f"{name} has nothing to learn from, in {counts.empty} samples",
+                f"{name} has nothing to learn from, in {counted(counts.empty, 'sample')}",
                 "A text needs two tokens, and a chat an assistant's turn that begins within "
                 f"train.seq_len={self._profile.train.seq_len} tokens.",
             )

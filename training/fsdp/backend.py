@@ -91,10 +91,8 @@ class FsdpBackend:
         self._saver.finish(wait=wait)
 
     def _own_rows(self) -> Iterator[slice]:
-        share, size = (
-            self.job.profile.train.global_batch // self.job.layout.dp,
-            self.job.micro_batch,
-        )
+        share = self.job.profile.train.global_batch // self.job.layout.dp
+        size = self.job.micro_batch
         for first in range(dist.get_rank() * share, (dist.get_rank() + 1) * share, size):
             yield slice(first, first + size)
 

@@ -4,7 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ class CausalLM(Wrapper):
         from transformers import AutoModelForCausalLM
 
         with blaming(ModelFault, f"loading {path} with transformers", _REMEDY):
-            model, found = AutoModelForCausalLM.from_pretrained(
+            model, found = cast("Any", AutoModelForCausalLM).from_pretrained(
                 path, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         if missing := sorted(found["missing_keys"]):
@@ -66,7 +66,7 @@ class CausalLM(Wrapper):
         if self._takes_packs:
             options["position_ids"] = positions
         else:
-            starts = (positions.flatten() == 0).nonzero().flatten()[1:].tolist()
+            starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
             inputs, labels = (
                 pad_sequence(list(packs.flatten().tensor_split(starts)), True, padding)
                 for packs, padding in ((inputs, 0), (labels, IGNORED))

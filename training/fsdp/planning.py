@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...bridge import hub
 from ...bridge.layouts import Layout
@@ -143,7 +143,7 @@ def _causal_config(folder: Path) -> Any:
 
     remedy = "`megaferry port` takes a model that has code of its own; see docs/porting.md."
     try:
-        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)  # pyright: ignore[reportUnknownMemberType]
+        config = cast("Any", AutoConfig).from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -185,7 +185,7 @@ def _checked_layout(profile: Profile, others: Iterable[str]) -> Layout:
     problems = [
         *(problem for problem, found in refused.items() if found),
         *others,
-        *common_problems(profile),
+        *common_problems(profile, layout),
         *idle_settings(profile, needs),
     ]
     if problems:

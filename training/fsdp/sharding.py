@@ -4,7 +4,8 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -54,13 +55,14 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     One that shares a parameter with a module outside it is left out: tied weights must lie in one
     unit, or they would be trained as two.
     """
-    wanted: tuple[str, ...] = getattr(model, "blocks", ())
+    wanted: object = getattr(model, "blocks", ())
     if not isinstance(wanted, tuple):  # A model may have layers of that name.
         return {}
     uses = _uses(model)
+    modules = cast("Iterable[tuple[str, nn.Module]]", model.named_modules())
     return {
         name: module
-        for name, module in model.named_modules()
+        for name, module in modules
         if name
         and type(module).__name__ in wanted
         and all(uses[parameter] == count for parameter, count in _uses(module).items())
@@ -72,7 +74,7 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 
 def _check_same_on_all_ranks(model: nn.Module) -> None:
-    own = [parameter.detach().flatten()[:4].tolist() for parameter in model.parameters()]
+    own: list[object] = [each.detach().flatten()[:4].tolist() for each in model.parameters()]
     everyone: list[str] = [""] * dist.get_world_size()
     dist.all_gather_object(everyone, repr(own))
     if len(set(everyone)) > 1:

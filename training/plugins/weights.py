@@ -19,7 +19,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def with_weights[M: nn.Module](model: M, file: Path) -> M:
     """Load a state dict, which must have all the model's tensors and no other."""
     if file.suffix == ".safetensors":
-        from safetensors.torch import load_model
+        from safetensors.torch import load_model  # pyright: ignore[reportUnknownVariableType]
 
         load_model(model, file)
         return model
