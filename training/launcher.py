@@ -174,7 +174,7 @@ class Torchrun:
         # Through files by default, because torch's TCP store listens on every interface.
         if not (nodes := self.nodes):
             return ["--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-        store = f"is_host={nodes.is_first}" if nodes.address else "store_type=file"
+        store = f"is_host={nodes.is_first},store_type={'tcp' if nodes.address else 'file'}"
         patience = round((self.restarts or Restarts()).start_timeout)
         return [
             *(f"--nnodes={nodes.count}", f"--rdzv-id={nodes.folder.name}"),

@@ -37,8 +37,15 @@ class Vitals:
 
     def pulse(self) -> None:
         """Tell the monitor, if there is one, that this rank is alive."""
-        if self._monitor:
+        if not self._monitor:
+            return
+        from nvidia_resiliency_ext.fault_tolerance import RankMonitorClientError
+
+        try:
             self._monitor.send_heartbeat()
+        except RankMonitorClientError:
+            # A scheduler sends SIGTERM to every process, and the monitor may get it first.
+            self._monitor, self._terminated = None, True
 
     def pulsing[T](self, items: Iterable[T]) -> Iterator[T]:
         """Pass items on, with a heartbeat after each."""
