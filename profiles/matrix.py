@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, cast
 
 import yaml
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
+from pydantic_core import ErrorDetails
 
 from .errors import InputError, listed
 from .reading import parse_yaml
@@ -83,10 +84,7 @@ def read_matrix(file: str | Path | None) -> Matrix:
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {error}", remedy) from error
     except ValidationError as error:
-        problems = [
-            f"{'.'.join(map(str, e['loc'])) or 'the file'}: {e['msg'].lower()}"
-            for e in error.errors()
-        ]
+        problems = [*map(_worded, error.errors())]
         raise InputError(listed(f"{path} is no matrix", problems), remedy) from error
     beside = [(path.parent / model).resolve() for model in matrix.models]
     models = [
@@ -99,6 +97,12 @@ def read_matrix(file: str | Path | None) -> Matrix:
             "List each layout once, and put models of one name in separate matrices.",
         )
     return matrix
+
+
+def _worded(error: ErrorDetails) -> str:
+    is_name = error["type"] == "string_pattern_mismatch"
+    problem = "use only a to z, digits, dots and hyphens" if is_name else error["msg"].lower()
+    return f"{'.'.join(map(str, error['loc'])) or 'the file'}: {problem}"
 
 
 def _plain(text: str) -> str:

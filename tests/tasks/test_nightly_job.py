@@ -45,6 +45,7 @@ def test_the_default_matrix_is_sound_and_each_night_has_a_new_folder():
     [
         ("", "the file: input should be"),
         ("models: [", "not valid YAML"),
+        ("models: [a/b]\nname: my team", "name: use only a to z"),
         ("models: []", "models: list should have at least 1"),
         ("models: [a/b]\nlayout: [{dp: 2}]", "layout: extra inputs"),
         ("models: [a/b]\nformat: 2", "format"),
