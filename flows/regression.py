@@ -57,8 +57,9 @@ def _run(cell: Cell, given: NightlyJob, tracker: Tracker, accept: bool) -> Findi
     _log.info("cell %s", cell.name)
     folder = given.folder_of(cell)
     tracker.child_tags = {"matrix": given.matrix.name, "cell": cell.name}
+    named = migrate.with_options(flow_run_name=cell.name)
     try:
-        evidence = migrate(cell.model, str(folder.path), given.profiles, given.overrides_of(cell))
+        evidence = named(cell.model, str(folder.path), given.profiles, given.overrides_of(cell))
     except Exception as error:
         case = _case(cell, given, error)
         _log.warning("%s", case.symptom)

@@ -170,14 +170,15 @@ def tracked(name: str, model: str, profile: Profile | None, **tags: str) -> Gene
     """Open the MLflow run of this flow run, within any that is open, and never leave it running."""
     context, parent = FlowRunContext.get(), _current.get()
     settings = {"model": model, **(profile.flat() if profile else {})}
+    inherited = parent.child_tags if parent else {}
     logbook = Logbook(
         key=str(context.flow_run.id if context and context.flow_run else uuid.uuid4()),
         parent=parent and parent.logbook.key,
-        name=redacted(name),
+        name=redacted(inherited.get("cell", name)),
         parameters={key: redacted(str(value)) for key, value in settings.items()},
         tags={"job": name.partition(" ")[0], "model": redacted(model).partition("@")[0]}
         | tags
-        | (parent.child_tags if parent else {}),
+        | inherited,
     )
     # A server that hangs is waited for once, not once for each part.
     tracker = Tracker(logbook, parent and parent.failure)

@@ -21,9 +21,12 @@ from .evidence import (
 )
 
 _EXCERPT_CHARACTERS = 2000
-# What the launcher and Triton print at every exit, which would crowd out the ranks' own lines.
+# What the launcher and Triton print at every start and exit, which would crowd out the ranks' own lines.
 _CHATTER = re.compile(
-    r"^(nanobind: | - leaked | - \.\.\. skipped|See \S+nanobind|\[.{23}\] \[(INFO|ALWAYS)\]).*\n?",
+    r"^(nanobind: | - leaked | - \.\.\. skipped|See \S+nanobind).*\n?"
+    r"|^\[.{23}\] \[(INFO|ALWAYS)\].*\n?((  \w+ +: .*\n)+\n)?"
+    r"|^\[.{23}\] \[WARNING\] .*(Health checks (are )?disabled|master_addr is only used).*\n?"
+    r"|^.*pynvml.*\n?",
     re.MULTILINE,
 )
 

@@ -234,7 +234,10 @@ def test_the_nightly_fires_by_itself_and_names_what_regressed(team, webhook):
     assert team.run("nightly", "--watch", **parameters)[0].status == 0
     unchanged = team.search("tags.job = 'nightly'")[0]
     assert unchanged.data.tags["gate.edited dp1 pretrain regression"] == "passed"
-    assert len(team.search(f"tags.`mlflow.parentRunId` = '{unchanged.info.run_id}'")) == 2
+    cells = team.search(f"tags.`mlflow.parentRunId` = '{unchanged.info.run_id}'")
+    names = ["steady dp1 pretrain", "edited dp1 pretrain"]
+    assert [cell.info.run_name for cell in cells] == names
+    assert [team.flow_run(cell.data.tags["run_key"])["name"] for cell in cells] == names
     assert webhook.posted == []
 
     edit_tensors(team.folder / "edited", lambda tensors: tensors["model.norm.weight"].mul_(1.1))

@@ -37,6 +37,9 @@ def assert_proven(evidence):
     assert max(parity["loss_error"], parity["gradient_error"]) < 1e-5
     assert gates["train"]["metrics"]["resume_error"] == 0
     assert [(c["name"], c["exit_code"]) for c in evidence["commands"]] == [(g, 0) for g in GATES]
+    excerpt = evidence["commands"][GATES.index("parity")]["log_excerpt"]
+    assert "step 1: loss error" in excerpt
+    assert "rdzv_backend" not in excerpt
 
 
 @pytest.fixture(scope="module")
