@@ -11,12 +11,24 @@ from .run_folder import RunFolder
 from .tracking import Tracker
 
 
-@retryable
 def report(
     findings: Findings, required: tuple[str, ...], model: str, folder: RunFolder, tracker: Tracker
 ) -> Evidence:
     """Give the findings their verdict, and store them in the run folder, MLflow and Prefect."""
-    from ..validation.reports.pages import REPORT, VERIFICATION_REPORT
+    from ..validation.reports.pages import VERIFICATION_REPORT
+
+    evidence = record_evidence(findings, required, model, folder, tracker)
+    # Outside the task, or the flow run's page would fold the summary away.
+    summarize((folder.path / VERIFICATION_REPORT).read_text(), tracker)
+    return evidence
+
+
+@retryable
+def record_evidence(
+    findings: Findings, required: tuple[str, ...], model: str, folder: RunFolder, tracker: Tracker
+) -> Evidence:
+    """Conclude, and store the evidence."""
+    from ..validation.reports.pages import REPORT
 
     outputs = {"checkpoint": folder.megatron, "trained": folder.trained, "hf": folder.hf}
     outputs["adapter"] = folder.adapter
@@ -25,9 +37,7 @@ def report(
     paths = {name: str(path) for name, path in outputs.items() if path.exists()}
     paths["report"] = str(folder.path / REPORT)
     evidence = Evidence.conclude(findings, required, model=model, stages=folder.stages, paths=paths)
-    evidence = store_evidence(evidence, folder.path, tracker)
-    summarize((folder.path / VERIFICATION_REPORT).read_text(), tracker)
-    return evidence
+    return store_evidence(evidence, folder.path, tracker)
 
 
 def store_evidence(evidence: Evidence, folder: Path, tracker: Tracker) -> Evidence:

@@ -126,6 +126,7 @@ def test_a_deployment_runs_and_mlflow_has_its_evidence(team):
 
     (summary,) = team.ask("artifacts/filter", artifacts={"flow_run_id": {"any_": [run_id]}})
     assert f"/runs/{run.info.run_id})" in summary["data"]
+    assert summary["task_run_id"] is None
     logs = team.ask("logs/filter", logs={"flow_run_id": {"any_": [run_id]}})
     assert any("step 2 of 2" in line["message"] for line in logs)
     for file in team.folder.rglob("*"):

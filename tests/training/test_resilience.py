@@ -193,6 +193,14 @@ def test_a_killed_rank_restarts_the_job_from_its_last_checkpoint(ran, tmp_path):
 
 
 @pytest.mark.slow
+def test_without_nvrx_torchrun_restarts_a_killed_rank(ran, tmp_path, monkeypatch):
+    monkeypatch.setattr("megaferry.training.launcher.find_spec", lambda _: None)
+    trained = sabotaged(ran, tmp_path, lambda pids: os.kill(pids[1], signal.SIGKILL))
+    assert "--ft-" not in trained.launch.command
+    assert (trained.restarts, trained.saved.losses) == (1, ran.losses("undisturbed"))
+
+
+@pytest.mark.slow
 def test_a_hung_rank_and_a_kill_during_a_save_lose_nothing(ran, tmp_path):
     def kill_while_saving(pids):
         while not any((tmp_path / "trained").glob(".iter_*.partial/*.distcp")):
