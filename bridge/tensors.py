@@ -16,6 +16,7 @@ type Array = NDArray[Any]
 
 #: The most that one worker holds of a tensor. It fits a core's cache between read and write.
 BLOCK_BYTES = 2 << 20
+_STRIP = 128
 
 
 class DType(NamedTuple):
@@ -96,6 +97,18 @@ def blocks(info: TensorInfo, box: Box | None = None) -> Iterator[Box]:
 def bits(array: Array) -> Array:
     """View an array as unsigned integers, to copy or compare it bit for bit."""
     return array.view(f"u{array.itemsize}")
+
+
+def assign(target: Array, source: Array) -> None:
+    """Copy an array. A transposition goes in strips, whose rows stay in the cache."""
+    axes = [axis for axis, size in enumerate(target.shape) if size > 1]
+    written, read = (min(axes, key=a.strides.__getitem__, default=0) for a in (target, source))
+    if written == read:
+        target[...] = source
+        return
+    for first in range(0, target.shape[written], _STRIP):
+        strip = (*[slice(None)] * written, slice(first, first + _STRIP))
+        target[strip] = source[strip]
 
 
 def same_bits(store: TensorStore, key: str, other_key: str) -> bool:

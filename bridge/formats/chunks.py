@@ -13,7 +13,7 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from ..boxes import Box, BoxIndex, Shape, locate, shape_of, volume
-from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, bits
+from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, assign, bits
 from .files import DamagedError
 
 # Mapped pages count as memory in use, so a scattered box is read through windows of this size.
@@ -152,9 +152,9 @@ def _gather(descriptor: int, offset: int, strides: Shape, dtype: np.dtype, out: 
     window = mmap.mmap(descriptor, skip + span, prot=mmap.PROT_READ, offset=offset - skip)
     source = np.ndarray(out.shape, dtype, window, skip, strides)
     if out.dtype == dtype:
-        bits(out)[...] = bits(source)
+        assign(bits(out), bits(source))
     else:
-        out[...] = source.astype(np.float32, copy=False)
+        assign(out, source.astype(np.float32, copy=False))
 
 
 def span_of(shape: Shape, strides: Iterable[int]) -> int:

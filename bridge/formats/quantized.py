@@ -10,7 +10,7 @@ import numpy as np
 
 from ...profiles.errors import InputError, listed
 from ..boxes import Box, locate, split
-from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, TensorStore, bits, read
+from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, TensorStore, assign, bits, read
 
 _RESULT = "bfloat16"
 
@@ -169,6 +169,6 @@ class Dequantized:
         for part in split(box, BLOCK_BYTES):
             unpacked = self._quantization.unpack(self._store, self.packed[key], part)
             if out.dtype == unpacked.dtype:
-                bits(out)[locate(part, box)] = bits(unpacked)
+                assign(bits(out)[locate(part, box)], bits(unpacked))
             else:
                 out[locate(part, box)] = unpacked.astype(np.float32)
