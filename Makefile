@@ -3,6 +3,7 @@ BIN := .venv/bin
 # A uv on PATH may be a pyenv shim that fails under this folder's .python-version, so try it first.
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 INSTALLED := .venv/.installed
+HALVES = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync test-jobs test-libraries
 
 .PHONY: run test test-jobs test-libraries test-full test-gpu lint format install
 
@@ -10,17 +11,17 @@ run: install
 	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
 
 test: lint
-	$(MAKE) --no-print-directory --jobs=2 --output-sync test-jobs test-libraries
-
-# The two halves of the quick tests, which take about equally long.
-test-jobs:
-	$(BIN)/pytest -m "not slow" tests/training tests/flows
-
-test-libraries:
-	$(BIN)/pytest -m "not slow" --ignore=tests/training --ignore=tests/flows
+	$(HALVES) MARKS="not slow"
 
 test-full: lint
-	$(BIN)/pytest
+	$(HALVES) MARKS=
+
+# The two halves of the tests, which take about equally long.
+test-jobs:
+	$(BIN)/pytest -m "$(MARKS)" tests/training tests/flows
+
+test-libraries:
+	$(BIN)/pytest -m "$(MARKS)" --ignore=tests/training --ignore=tests/flows
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
