@@ -21,7 +21,7 @@ from .evidence import (
 )
 
 _EXCERPT_CHARACTERS = 2000
-# What the launcher and Triton print at every start and exit, which would crowd out the ranks' own lines.
+# What the launcher and Triton print on every run, which would crowd out the ranks' own lines.
 _CHATTER = re.compile(
     r"^(nanobind: | - leaked | - \.\.\. skipped|See \S+nanobind).*\n?"
     r"|^\[.{23}\] \[(INFO|ALWAYS)\].*\n?((  \w+ +: .*\n)+\n)?"
