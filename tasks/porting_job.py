@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ..porting import distributed, gates, read_spec
+from ..porting import distributed, gates
+from ..porting.inputs import read_spec
 from ..porting.subject import Subject
 from ..porting.untouched import hashes, tree_digest
 from ..profiles.errors import InputError

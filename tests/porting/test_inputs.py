@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from commands import files_in, megaferry
-from megaferry.porting import read_spec
+from megaferry.porting.inputs import read_spec
 from megaferry.porting.target import Target
 from megaferry.profiles import InputError
 

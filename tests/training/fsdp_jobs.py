@@ -1,20 +1,13 @@
 """A rank that runs many FSDP2 jobs in turn, because its imports take longer than one."""
 
-import gc
-import json
-import shutil
 import sys
 import time
 from pathlib import Path
 
-import pytest
 import torch.distributed as dist
+from case_loop import run_cases
 
 from megaferry.training.fsdp import backend, causal, saving
-from megaferry.training.job import Job
-from megaferry.training.process import as_rank
-from megaferry.training.rank import Trainer
-from megaferry.training.vitals import Vitals
 
 
 def _mean_of_means(patch):
@@ -51,16 +44,4 @@ FAULTS = {
 }
 
 if __name__ == "__main__":
-    gc.freeze()
-    with as_rank(Path(sys.argv[1])) as rank, Vitals() as vitals:
-        for case in json.loads(Path(sys.argv[1], "cases.json").read_text()):
-            job = Job.read(Path(case["workspace"]))
-            print("case", job.workspace, flush=True)  # noqa: T201
-            if case["resume"] and rank == 0:
-                shutil.copytree(case["resume"], job.output / Path(case["resume"]).name)
-            dist.barrier()
-            with pytest.MonkeyPatch.context() as patch:
-                if case["fault"]:
-                    FAULTS[case["fault"]](patch)
-                Trainer(job, rank, vitals).run()
-            dist.barrier()
+    run_cases(Path(sys.argv[1]), FAULTS, lambda trainer, _: trainer.run())

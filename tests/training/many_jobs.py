@@ -1,22 +1,15 @@
 """A rank that runs many prepared jobs in turn, because importing Megatron takes longer than one."""
 
-import gc
-import json
-import shutil
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 import torch.distributed as dist
+from case_loop import run_cases
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
-from megaferry.training.job import Job
 from megaferry.training.mcore import backend, feeding, lora, state
-from megaferry.training.process import as_rank
-from megaferry.training.rank import Trainer
-from megaferry.training.vitals import Vitals
 
 
 def _attend_across_samples(patch):
@@ -60,19 +53,10 @@ def _record(trainer, workspace):
     torch.save(seen, workspace / f"seen{dist.get_rank()}.pt")
 
 
+def _reset():
+    destroy_moe_metrics_tracker()
+    parallel_state.destroy_model_parallel()
+
+
 if __name__ == "__main__":
-    gc.freeze()
-    with as_rank(Path(sys.argv[1])) as rank, Vitals() as vitals:
-        for case in json.loads(Path(sys.argv[1], "cases.json").read_text()):
-            job = Job.read(Path(case["workspace"]))
-            print("case", job.workspace, flush=True)  # noqa: T201
-            if case["resume"] and rank == 0:
-                shutil.copytree(case["resume"], job.output / Path(case["resume"]).name)
-            dist.barrier()
-            with pytest.MonkeyPatch.context() as patch:
-                if case["fault"]:
-                    FAULTS[case["fault"]](patch)
-                _record(Trainer(job, rank, vitals), job.workspace)
-            dist.barrier()
-            destroy_moe_metrics_tracker()
-            parallel_state.destroy_model_parallel()
+    run_cases(Path(sys.argv[1]), FAULTS, _record, _reset)

@@ -1,0 +1,32 @@
+"""The loop of a rank that runs many prepared jobs in turn."""
+
+import gc
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from megaferry.training.job import Job
+from megaferry.training.process import as_rank
+from megaferry.training.rank import Trainer
+from megaferry.training.vitals import Vitals
+
+
+def run_cases(workspace, faults, run, reset=lambda: None):
+    """Give `run` each case's trainer and workspace, with the case's fault planted."""
+    gc.freeze()
+    with as_rank(workspace) as rank, Vitals() as vitals:
+        for case in json.loads((workspace / "cases.json").read_text()):
+            job = Job.read(Path(case["workspace"]))
+            print("case", job.workspace, flush=True)  # noqa: T201
+            if case["resume"] and rank == 0:
+                shutil.copytree(case["resume"], job.output / Path(case["resume"]).name)
+            dist.barrier()
+            with pytest.MonkeyPatch.context() as patch:
+                if case["fault"]:
+                    faults[case["fault"]](patch)
+                run(Trainer(job, rank, vitals), job.workspace)
+            dist.barrier()
+            reset()
