@@ -58,7 +58,7 @@ def as_rank(workspace: Path) -> Generator[int]:
         file = os.environ.get(RENDEZVOUS_VARIABLE)
         # A store still holds the addresses of the ranks that died, so each attempt has its own.
         # Nodes count their restarts differently, but agree on a new port for each.
-        file = file and f"{file}-{os.environ['MASTER_PORT']}"
+        file = file and f"{file}-{os.environ.get('MASTER_PORT', 0)}"
         store = dist.FileStore(file, world) if file else None  # pyright: ignore[reportPrivateImportUsage]
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world)
