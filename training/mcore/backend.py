@@ -25,16 +25,16 @@ from ...bridge import run_config
 from ...bridge.checkpoint import open_checkpoint
 from ...bridge.exporting import find_target
 from ...bridge.layouts import expert_tp
-from ...bridge.model.build import build_chunks, device, start_parallel_state, transformer_config
+from ...bridge.model.build import device, start_parallel_state
 from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.staging import writing
-from ...profiles.errors import InputError
 from .. import adapters, checkpoints
 from ..checkpoints import Progress
 from ..costs import flops_per_token
 from ..data.batches import Batch
-from ..job import Job, uses_engine
+from ..job import Job
 from . import configs
+from .building import build_model
 from .feeding import MicroBatch, micro_batches
 from .lora import Adapter, add_adapters
 from .saving import Saver
@@ -62,7 +62,7 @@ class MegatronBackend:
         self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
         self.flops_per_token = flops_per_token(self._model, profile)
 
-        config = self._build()
+        config, self.chunks, self._end_to_end = build_model(self._model, job)
         wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
         self._adapters: list[Adapter] = []
         saved = open_checkpoint(job.output, steps_done) if steps_done else None
@@ -86,29 +86,6 @@ class MegatronBackend:
         if loader:
             self._state.load(loader, steps_done)
         self._saver = Saver(background=profile.train.background_save)
-
-    def _build(self) -> Any:
-        job, model, profile = self._job, self._model, self._job.profile
-        engine, packing = uses_engine(model, profile), profile.data.packing
-        # Under context parallelism, Transformer Engine would need every sample padded.
-        self._end_to_end = engine and packing and job.layout.cp == 1
-        fused = not engine or (packing and not self._end_to_end)
-        settings = configs.transformer_settings(model, profile, job.layout, engine=engine)
-        try:
-            config = transformer_config(model, getattr(torch, profile.train.dtype), settings)
-            self.chunks: list[Any] = build_chunks(model, config, fused_attention=fused)
-        except (AssertionError, ImportError, TypeError, ValueError, NotImplementedError) as error:
-            raise InputError(
-                f"Megatron-Core refuses these settings: {error}",
-                "Change megatron.*, parallel.* or train.layers.",
-            ) from error
-        if config.tp_comm_overlap:
-            from megatron.training.initialize import _initialize_tp_communicators
-
-            _initialize_tp_communicators(
-                config, sequence_length=profile.train.seq_len, micro_batch_size=job.micro_batch
-            )
-        return config
 
     def _load_weights(self, saved: Loader | None, known_tokens: int) -> None:
         job, train = self._job, self._job.profile.train
