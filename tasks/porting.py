@@ -15,6 +15,7 @@ from ..porting import distributed, gates, generating, mapping
 from ..porting.generating import Adaptation
 from ..porting.knowledge import other_plugins
 from ..profiles.errors import InputError
+from ..profiles.stored import keyed_settings
 from ..training.events import Event, Started, Step
 from ..training.fsdp.planning import digest, plugin_files
 from ..validation import evidence
@@ -174,7 +175,7 @@ def _gate(
     else:
         data, model = profile.data.dataset_param, profile.model
         read = [*plugin_files(profile), model.model_path, *data.dataset_path, data.image_root]
-        chosen = {k: value for k, value in profile.flat().items() if k.startswith(settings)}
+        chosen = {k: v for k, v in keyed_settings(profile).items() if k.startswith(settings)}
         inputs = key(job.source_inputs, digest(filter(None, read)), chosen)
     return _delivered(job, known, job.folder.once(name, work, inputs=inputs))
 

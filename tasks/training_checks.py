@@ -9,6 +9,7 @@ from ..bridge.exporting import Target
 from ..bridge.source import assets_of, read_config
 from ..profiles.home import home
 from ..profiles.settings import Profile
+from ..profiles.stored import keyed_settings
 from ..training.checkpoints import defining_settings, resumable
 from ..training.job import check_training, with_defaults
 from ..training.run import prepare_inputs
@@ -31,7 +32,7 @@ def target_of(location: hub.Location, profile: Profile) -> Target:
 def deciding_settings(profile: Profile) -> dict[str, object]:
     """Return the settings after a change of which a finished training is looked at again."""
     idle = ("convert.", "verify.", "cluster.")
-    return {key: value for key, value in profile.flat().items() if not key.startswith(idle)}
+    return {k: value for k, value in keyed_settings(profile).items() if not k.startswith(idle)}
 
 
 def training_key(start: str, target: Target, profile: Profile) -> str:
