@@ -1,13 +1,13 @@
 """A training job: what the launcher checks beforehand, and what it hands to the ranks."""
 
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.architecture import Architecture
+from ..bridge.extensions import has_engine
 from ..bridge.formats.files import read_header_file
 from ..bridge.layouts import Layout
 from ..profiles.errors import InputError, listed
@@ -86,11 +86,21 @@ def with_seq_len(profile: Profile, longest: int | None) -> Profile:
 
 
 def uses_engine(model: Architecture, profile: Profile) -> bool:
-    """Tell whether the layers are Transformer Engine's: if asked for, or wherever they can be."""
+    """Tell whether the layers are to be Transformer Engine's: if asked for, or where they can be.
+
+    They serve every model. Under `auto`, a rank that cannot import it takes the local ones.
+    """
     train = profile.train
     if train.layers != "auto":
         return train.layers == "te"
-    return train.precision == "fp8" or not any(_against_engine(model, profile))
+    return train.precision == "fp8" or not any(_against_engine(profile))
+
+
+def engine_setting(profile: Profile) -> str | None:
+    """Return the setting that insists on Transformer Engine, if one does."""
+    if profile.train.precision == "fp8":
+        return "train.precision=fp8"
+    return "train.layers=te" if profile.train.layers == "te" else None
 
 
 def check_training(model: Architecture, profile: Profile) -> Layout:
@@ -112,21 +122,16 @@ def check_training(model: Architecture, profile: Profile) -> Layout:
     return layout
 
 
-def _against_engine(model: Architecture, profile: Profile) -> Iterator[str]:
-    if not find_spec("transformer_engine"):
+def _against_engine(profile: Profile) -> Iterator[str]:
+    if not has_engine():
         yield "it is not installed (the extra `te` installs it)"
     if not gpus_per_node(profile):
         yield "there is no GPU"
-    if profile.train.adapts:
-        yield "its fused layers hide the inputs that adapters need"
-    if model.latent_norm_epsilon:
-        yield "it cannot give this model's latent norms their own epsilon"
 
 
 def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
     train = profile.train
-    if uses_engine(model, profile) and (reasons := " and ".join(_against_engine(model, profile))):
-        asked = "train.precision=fp8" if train.precision == "fp8" else "train.layers=te"
+    if (asked := engine_setting(profile)) and (reasons := " and ".join(_against_engine(profile))):
         yield f"{asked} needs Transformer Engine, but {reasons}"
     if train.precision == "fp8" and train.layers == "local":
         yield "train.precision=fp8 needs Transformer Engine, which train.layers=local rules out"

@@ -4,7 +4,6 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-import logging
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,16 +13,26 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from torch import Tensor, nn
 
 from ..architecture import Architecture, Model
+from ..extensions import has_compiler
 from ..layouts import end_stages
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 
-# It says on every build that `HybridModel` is to replace `GPTModel`, which users cannot act on.
-logging.getLogger(GPTModel.__module__).addFilter(lambda r: "IS DEPRECATED" not in r.getMessage())
+
+def adapt_megatron() -> None:
+    """Make Megatron-Core run with whatever this machine has and lacks."""
+    # It passes this to `isinstance` even without Transformer Engine, when it is `None`.
+    if not isinstance(multi_latent_attention.QuantizedTensor, type):
+        vars(multi_latent_attention)["QuantizedTensor"] = type("QuantizedTensor", (), {})
+    # `@jit_fuser` is torch.compile, which needs a compiler, and on a CPU costs minutes.
+    if not (torch.cuda.is_available() and has_compiler()):
+        torch._dynamo.config.disable = True
+    adapt_to_cpu()
 
 
 def device() -> torch.device:
@@ -34,7 +43,7 @@ def device() -> torch.device:
 
 def start_parallel_state(seed: int = 0, **sizes: Any) -> None:
     """Set up Megatron's process groups, and a world of one rank if there is none."""
-    adapt_to_cpu()
+    adapt_megatron()
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         store = dist.HashStore()  # pyright: ignore[reportPrivateImportUsage]
@@ -110,7 +119,7 @@ def build_chunks(
         on: Where it lives, if not on this rank's device.
         **arguments: Further arguments of `GPTModel`.
     """
-    adapt_to_cpu()
+    adapt_megatron()
     tp = config.tensor_model_parallel_size
     padded = -(-model.vocab_size // tp) * tp
     arguments = {**model.group(Model), "vocab_size": padded, **arguments}

@@ -173,8 +173,6 @@ def adapt_to_cpu() -> None:
     def replace(module: str, name: str, value: object) -> None:
         setattr(sys.modules[module], name, value)
 
-    # jit.py makes `@jit_fuser` torch.compile, which costs minutes and needs a C++ compiler.
-    replace("torch._dynamo.config", "disable", True)
     replace("megatron.core.transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu", _splits)
     replace("megatron.core.optimizer.clip_grads", "multi_tensor_scale_impl", _scale)
     linears, kernels = (
@@ -183,9 +181,5 @@ def adapt_to_cpu() -> None:
     )
     replace(linears, "fused_weight_gradient_mlp_cuda", SimpleNamespace(**kernels))
     replace(linears, "_grad_accum_fusion_available", True)
-    # multi_latent_attention.py passes this to `isinstance` even without Transformer Engine.
-    latent = "megatron.core.transformer.multi_latent_attention"
-    if not isinstance(sys.modules[latent].QuantizedTensor, type):
-        replace(latent, "QuantizedTensor", type("QuantizedTensor", (), {}))
     logging.getLogger("megatron.core.tensor_parallel.random").addFilter(_not_about_rng)
     torch.Tensor.cuda, torch.Tensor.type = _cuda, _type  # pyright: ignore[reportAttributeAccessIssue]

@@ -90,6 +90,20 @@ def with_bias(linear: type) -> type:
 
 
 @cache
+def with_latent_epsilon(attention: type, epsilon: float) -> type:
+    """Give the latent norms, which Transformer Engine fuses into linears, their own epsilon."""
+
+    class OwnEpsilonAttention(attention):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            self.linear_kv_up_proj.eps = epsilon
+            if self.config.q_lora_rank:
+                self.linear_q_up_proj.eps = epsilon
+
+    return OwnEpsilonAttention
+
+
+@cache
 def with_own_output(linear: type) -> type:
     """Copy a linear's output. An expert adds its bias in place, which a view forbids."""
 

@@ -92,11 +92,6 @@ def block_spec(
 ) -> Any:
     """Return the spec of this stage's layers, for a `TransformerConfig`."""
     engine = config.transformer_impl == "transformer_engine"
-    if engine and model.latent_norm_epsilon:
-        raise InputError(
-            "Transformer Engine cannot give the latent norms an epsilon of their own",
-            "Use the local layers for this model.",
-        )
     block: Any = get_gpt_decoder_block_spec(
         config, use_transformer_engine=engine, vp_stage=vp_stage
     )
@@ -113,6 +108,9 @@ def block_spec(
         if fused_attention or (config.context_parallel_size > 1 and not engine):
             spec.submodules.self_attention.submodules.core_attention = FusedAttention
         _add_own_layers(spec.submodules, model, number)
+        if engine and (epsilon := model.latent_norm_epsilon):
+            attention = spec.submodules.self_attention
+            attention.module = layers.with_latent_epsilon(attention.module, epsilon)
     setattr(config, _MARK, model.own_layers())
     return block
 

@@ -12,13 +12,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
+import engine as harness
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.profiles import load_profile
 from megaferry.training import checkpoints
 from megaferry.training.adapters import plan_adapter_export
 from megaferry.training.data.batches import IGNORED, Batches
-from megaferry.training.events import Finished, Follower, Step
+from megaferry.training.events import Finished, Follower, Note, Step
 from megaferry.training.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
 from tiny import save_tiny
@@ -84,6 +85,9 @@ MODELS = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "gpt2": ("gpt2", {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0}),
     "dropout": ("gpt2", {}),
+    # transformers gives the latent norms 1e-6, whatever the config says.
+    "own_epsilon": ("deepseek_v3", {"rms_norm_eps": 1e-2}),
+    "full_query": ("deepseek_v3", {"q_lora_rank": None}),
 }
 
 
@@ -112,8 +116,12 @@ class Workbench:
     def profile(self, settings):
         return profile_of(RECIPE | {"data.path": self.chats} | settings)
 
-    def run(self, ranks, cases, on_event=None):
-        """Train these cases, in one launch."""
+    def run(self, ranks, cases, on_event=None, *, engine=False):
+        """Train these cases, in one launch.
+
+        With `engine`, the ranks have Transformer Engine, and a case gets its layers unless it says
+        `train.layers=local`.
+        """
         listing = []
         for name, case in cases.items():
             folder = self.folder / "runs" / name
@@ -134,7 +142,11 @@ class Workbench:
         (workspace := self.folder / f"launch-{len(self.jobs)}").mkdir()
         (workspace / "cases.json").write_text(json.dumps(listing))
         environment = importing_tests(on_gpu=self.jobs[name].profile.machine.gpus != 0)
-        ended = launch("many_jobs", workspace, ranks, on_event, environment=environment)
+        if engine:
+            paths = [*harness.in_ranks(), environment["PYTHONPATH"]]
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        program = "engine_jobs" if engine else "many_jobs"
+        ended = launch(program, workspace, ranks, on_event, environment=environment)
         assert ended.exit_code == 0, ended.log.read_text()[-6000:]
 
     def trained(self, name):
@@ -150,6 +162,9 @@ class Workbench:
 
     def steps(self, name):
         return [e for e in Follower(self.jobs[name].workspace).new() if isinstance(e, Step)]
+
+    def notes(self, name):
+        return [e.text for e in Follower(self.jobs[name].workspace).new() if isinstance(e, Note)]
 
     def metric(self, name, metric):
         return [step.metrics[metric] for step in self.steps(name) if metric in step.metrics]

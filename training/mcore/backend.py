@@ -62,7 +62,8 @@ class MegatronBackend:
         self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
         self.flops_per_token = flops_per_token(self._model, profile)
 
-        config, self.chunks, self._end_to_end = build_model(self._model, job)
+        self._built = build_model(self._model, job)
+        config, self.chunks = self._built.config, self._built.chunks
         wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
         self._adapters: list[Adapter] = []
         saved = open_checkpoint(job.output, steps_done) if steps_done else None
@@ -174,7 +175,7 @@ class MegatronBackend:
     def _run(self, batch: Batch, *, learning: bool) -> tuple[float, float]:
         """Pass a global batch through the model. Return its summed loss, and the balancing loss."""
         layout = self._job.layout
-        parts = micro_batches(batch, self._job.micro_batch, end_to_end=self._end_to_end)
+        parts = micro_batches(batch, self._built.micro_batch, end_to_end=self._built.end_to_end)
         sequences, length = parts[0].counted.shape
         # Megatron takes the mean over micro-batches and replicas. This makes it one over tokens.
         weight = len(parts) * layout.dp / max(1, batch.learned)

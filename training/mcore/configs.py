@@ -12,6 +12,7 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from ...bridge.architecture import Architecture
+from ...bridge.extensions import has_compiler
 from ...bridge.layouts import Layout
 from ...profiles.settings import Profile
 from ...profiles.training import Train
@@ -35,7 +36,7 @@ def transformer_settings(
     parallel, train = profile.parallel, profile.train
     settings: dict[str, Any] = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
     settings |= _RECOMPUTE[parallel.recompute]
-    if not torch.cuda.is_available():
+    if not (engine or torch.cuda.is_available()):
         # On a GPU, the local linears would need Apex for this.
         settings["gradient_accumulation_fusion"] = True
     if ends := stage_ends(model, profile, layout):
@@ -64,11 +65,12 @@ def _engine_settings(model: Architecture, train: Train) -> dict[str, Any]:
         "apply_rope_fusion": model.position_embedding_type == "rope"
         and not model.multi_latent_attention,
         "bias_activation_fusion": swiglu,
-        "bias_dropout_fusion": True,
+        # Grouped experts with biases refuse it.
+        "bias_dropout_fusion": not (model.num_moe_experts and model.add_bias_linear),
         "cross_entropy_loss_fusion": True,
     }
     if model.num_moe_experts:
-        settings |= {"moe_grouped_gemm": True, "moe_permute_fusion": True}
+        settings |= {"moe_grouped_gemm": True, "moe_permute_fusion": has_compiler()}
     if train.precision == "fp8":
         # Scaled in blocks, gradients too fit the narrower range of e4m3.
         in_blocks = train.fp8_recipe in ("blockwise", "mxfp8")

@@ -52,6 +52,7 @@ def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
 
 
 def _joined(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
+    length = inputs.shape[1]
     inputs, labels, positions = (tensor.reshape(1, -1) for tensor in (inputs, labels, positions))
     starts = (positions[0] == 0).nonzero().flatten()
     bounds = torch.cat([starts, torch.tensor([positions.numel()])]).to(device(), torch.int32)
@@ -62,6 +63,8 @@ def _joined(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
         cu_seqlens_kv=bounds,
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
+        # With this, the experts' balancing loss is each sequence's, as it is for a stack of them.
+        tokens_per_sample=length,
     )
     return _on_device(inputs, labels, positions, None, packed)
 

@@ -5,7 +5,7 @@
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,14 @@ from torch.nn import functional
 from ...bridge.weights import Weight
 from ...profiles.training import Lora
 from ..adapters import PREFIX, Module
+
+#: By how a linear is cut, and whether the sequence is too.
+_EXCHANGES: dict[tuple[str, bool], Any] = {
+    ("row", True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+    ("row", False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+    ("column", True): tensor_parallel.gather_from_sequence_parallel_region,
+    ("column", False): tensor_parallel.copy_to_tensor_model_parallel_region,
+}
 
 
 class Adapter(nn.Module):
@@ -32,7 +40,7 @@ class Adapter(nn.Module):
         # In a tuple, so that the frozen linear does not become a part of this module.
         self._holder, self._names = (linear,), [module.name for module in modules]
         self._scale, self._dropout = lora.alpha / lora.rank, lora.dropout
-        self._is_row = isinstance(linear, tensor_parallel.RowParallelLinear)
+        self._cut, self._group = _cut_of(linear), parallel_state.get_tensor_model_parallel_group()
         self._by_sequence: bool = linear.config.sequence_parallel
         base: Tensor = linear.weight
         rows, self._columns = self._own_part(weight)
@@ -46,8 +54,12 @@ class Adapter(nn.Module):
         self.b = nn.ParameterList(base.new_zeros(m.shape[0], lora.rank) for m in modules)
         self.magnitudes = nn.ParameterList()
         # A gradient is a rank's share of the whole if the rank saw a share of either axis.
-        _sum_gradients(self.a, self._is_row or self._by_sequence)
-        _sum_gradients(self.b, not self._is_row or self._by_sequence)
+        _sum_gradients(self.a, self._cut == "row" or self._by_sequence)
+        _sum_gradients(self.b, self._cut == "column" or self._by_sequence)
+        # Transformer Engine fuses a norm into some linears, and what they multiply is its output.
+        self._has_norm = hasattr(linear, "return_layernorm_output")
+        if self._has_norm:
+            linear.return_layernorm_output = True
         if hasattr(linear, "hook_before_norm"):
             linear.hook_before_norm = self._adapt
         else:
@@ -63,10 +75,10 @@ class Adapter(nn.Module):
         lengths = self._lengths(self.base.float())
         for b, here, there in zip(self.b, self._here, self._there, strict=True):
             whole = lengths.new_zeros(len(b)).index_put((there,), lengths[here])
-            if not self._is_row:
-                dist.all_reduce(whole, group=self._holder[0].tp_group)
+            if self._cut == "column":
+                dist.all_reduce(whole, group=self._group)
             self.magnitudes.append(whole.to(self.base))
-        _sum_gradients(self.magnitudes, not self._is_row or self._by_sequence)
+        _sum_gradients(self.magnitudes, self._cut == "column" or self._by_sequence)
 
     @torch.no_grad()
     def merged(self) -> Tensor:
@@ -84,9 +96,9 @@ class Adapter(nn.Module):
 
     def _own_part(self, weight: Weight) -> tuple[Tensor, slice]:
         linear = self._holder[0]
-        ranks, rank = linear.tp_group.size(), linear.tp_group.rank()
+        ranks, rank = (self._group.size(), self._group.rank()) if self._cut else (1, 0)
         rows, width = torch.arange(weight.shape[0]), self.base.shape[1]
-        if self._is_row:
+        if self._cut == "row":
             return rows, slice(rank * width, (rank + 1) * width)
         # Each rank has its share of the gate, then its share of the up projection.
         halves = 2 if "linear_fc1" in weight.name and linear.config.gated_linear_unit else 1
@@ -106,8 +118,8 @@ class Adapter(nn.Module):
 
     def _lengths(self, weight: Tensor) -> Tensor:
         squares = weight.square().sum(dim=1)
-        if self._is_row:
-            dist.all_reduce(squares, group=self._holder[0].tp_group)
+        if self._cut == "row":
+            dist.all_reduce(squares, group=self._group)
         return squares.sqrt()
 
     def _stretch(self, direction: Tensor) -> Tensor:
@@ -119,24 +131,28 @@ class Adapter(nn.Module):
         return stretch
 
     def _adapt(self, linear: Any, inputs: tuple[Tensor, ...], result: Any) -> Any:
+        hidden, (output, later_bias) = inputs[0], result[:2]
+        if self._has_norm:
+            # Megatron returns `(output, bias, normed)`, or else `((output, normed), None)`.
+            output, *_, hidden = result if len(result) == 3 else output
         down, up = self._factors()
-        dropped = functional.dropout(inputs[0], self._dropout, self.training)
-        narrow = self._exchange(functional.linear(dropped, down), linear.tp_group)
-        output = result[0] + functional.linear(narrow * self._scale, up)
+        dropped = functional.dropout(hidden, self._dropout, self.training)
+        narrow = self._exchange(functional.linear(dropped, down))
+        output = output + functional.linear(narrow * self._scale, up)
         if self.magnitudes:
-            bias = 0 if linear.skip_bias_add or linear.bias is None else linear.bias
+            # Transformer Engine's linears have an empty bias in place of none.
+            added = later_bias is None and linear.bias is not None and linear.bias.numel()
+            bias = linear.bias if added else 0
             output = ((output - bias) * self._stretch(self._direction())).type_as(output) + bias
-        return output, result[1]
+        return output, later_bias
 
-    def _exchange(self, narrow: Tensor, group: Any) -> Any:
+    def _exchange(self, narrow: Tensor) -> Any:
         """Do to the low-rank activations what the linear does to its own, at a fraction's cost."""
-        if self._is_row and self._by_sequence:
-            return tensor_parallel.reduce_scatter_to_sequence_parallel_region(narrow, group=group)
-        if self._is_row:
-            return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow, group=group)
-        if self._by_sequence:
-            return tensor_parallel.gather_from_sequence_parallel_region(narrow, group=group)
-        return tensor_parallel.copy_to_tensor_model_parallel_region(narrow, group=group)
+        return (
+            _EXCHANGES[self._cut, self._by_sequence](narrow, group=self._group)
+            if self._cut
+            else narrow
+        )
 
 
 class Adapters(nn.ModuleList):
@@ -177,6 +193,13 @@ def add_adapters(
         # Recomputation and the pipeline pass gradients only to what asks for them.
         chunk.embedding.register_forward_hook(_ask_for_gradient)
     return adapters
+
+
+def _cut_of(linear: Any) -> Literal["row", "column"] | None:
+    """Say how tensor-parallel ranks share a linear. Transformer Engine's may be whole on each."""
+    if hasattr(linear, "parallel_mode"):
+        return linear.parallel_mode
+    return "row" if isinstance(linear, tensor_parallel.RowParallelLinear) else "column"
 
 
 def _ask_for_gradient(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:

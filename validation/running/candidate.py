@@ -13,13 +13,13 @@ import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from torch import Tensor, nn
 
+from ...bridge.extensions import engine_problem
 from ...bridge.model.build import build_chunks, device, single_rank, transformer_config
 from ...bridge.model.live import fill_from_store
 from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.tensors import PRECISIONS
 from ...bridge.weights import ROUTER_BIAS
 from ...profiles.errors import InputError
-from ...training.job import uses_engine
 from ..subject import Subject
 from . import memory
 from .on_demand import Fill, load_on_demand
@@ -124,7 +124,7 @@ def _fill_and_round(fill: Fill, dtype: torch.dtype, slices: Sequence[Any]) -> No
 
 def config_for(subject: Subject, dtype: torch.dtype, **overrides: Any) -> Any:
     """Return the checkpoint's `TransformerConfig`, with the layers that training would use."""
-    if torch.cuda.is_available() and uses_engine(subject.model, subject.profile):
+    if subject.profile.train.layers != "local" and not engine_problem():
         overrides["transformer_impl"] = "transformer_engine"
     return transformer_config(subject.model, dtype, overrides)
 

@@ -61,7 +61,9 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=expert_tp(model, layout),
     )
-    (chunk,) = build_chunks(model, config_for(subject, torch.float32), parallel_output=False)
+    config = config_for(subject, torch.float32)
+    # Transformer Engine's attention has no context parallelism in fp32.
+    (chunk,) = build_chunks(model, config, fused_attention=layout.cp > 1, parallel_output=False)
     slices, fill = fillable(subject, [chunk])
     fill(slices)
 
