@@ -10,9 +10,12 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from ...profiles.settings import Profile
 from ..faults import ModelFault
@@ -37,16 +40,37 @@ def shard(model: nn.Module, profile: Profile) -> None:
     }
     for scalar in scalars:
         scalar.data = scalar.data.to(device())
+
+    def make_unit(module: nn.Module, **own: Any) -> None:
+        # Ranks that use different parameters would otherwise add up unrelated gradients.
+        reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+        if ranks > 1 and not reduces_unused:  # torch 2.11 lacks it.
+            module.register_forward_hook(_give_gradients_to_all)
+        unit: Any = fully_shard(module, **options, **own)
+        if reduces_unused:
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
+
     # Inner blocks first, or the outer ones would take their parameters.
     for name, block in reversed(blocks_of(model).items()):
         if profile.parallel.recompute == "full":
             model.set_submodule(name, block := checkpoint_wrapper(block))
-        fully_shard(block, reshard_after_forward=profile.fsdp.reshard_after_forward, **options)
+        make_unit(block, reshard_after_forward=profile.fsdp.reshard_after_forward)
     # Before FSDP2's own hook, which finds tensors in a tuple but not in just any object.
     model.register_forward_hook(lambda _model, _arguments, result: output_of(result))
-    root: Any = fully_shard(model, **options)
-    if hasattr(root, "set_reduce_scatter_unused_params"):  # torch 2.11 lacks it.
-        root.set_reduce_scatter_unused_params(True)
+    make_unit(model)
+
+
+def _give_gradients_to_all(unit: nn.Module, _arguments: object, result: object) -> None:
+    """Have a unit's gathered parameters begin its backward pass with gradients of zero."""
+    gathered = [p for p in unit.parameters() if p.requires_grad and not isinstance(p, DTensor)]
+
+    def fill(_: object) -> None:
+        for parameter in gathered:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    register_multi_grad_hook(outputs, fill, mode="any")
 
 
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
