@@ -29,6 +29,9 @@ class CausalLM(Wrapper):
         self._balancing: float = own if balancing_loss is None else balancing_loss
         if balancing_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
             raise ModelFault("transformers gives this model no balancing loss", "Leave it out.")
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            # transformers 5.17 picks torch's fused attention, which leaves the cap out in silence.
+            model.set_attn_implementation("eager")
         self._takes_packs = _keeps_samples_apart(model)
 
     @classmethod
