@@ -3,9 +3,10 @@ BIN := .venv/bin
 # A uv on PATH may be a pyenv shim that fails under this folder's .python-version, so try it first.
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 INSTALLED := .venv/.installed
+MACHINE := build/gpu-machine
 HALVES = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync test-jobs test-libraries
 
-.PHONY: run test test-jobs test-libraries test-full test-gpu lint format install
+.PHONY: run test test-jobs test-libraries test-full test-gpu gpu-bundle gpu-rehearsal lint format install
 
 run: install
 	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
@@ -26,6 +27,22 @@ test-libraries:
 test-gpu: install
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/training.py --profile gpu --set train.seq_len=2048 --set train.global_batch=8
+
+gpu-bundle: install
+	$(BIN)/python tests/bundle/gather.py $(UV) tool run --python $(BIN)/python pip
+
+# Status 3 says that nothing failed, and that tests were skipped, as they are on the GPU machine.
+gpu-rehearsal: gpu-bundle $(MACHINE)/.installed
+	$(MACHINE)/bin/python dist/gpu-bundle/run.py --rehearsal --minutes 90 build/gpu-rehearsal.json \
+		|| test $$? = 3
+
+# `sync` removes whatever is not listed, and `check` fails if that was needed.
+$(MACHINE)/.installed: tests/bundle/machine.txt | $(INSTALLED)
+	$(UV) venv --quiet --clear --python $(BIN)/python $(MACHINE)
+	$(UV) pip install --quiet --python $(MACHINE) --exclude-newer 2026-11-17 --requirement $<
+	$(UV) pip sync --quiet --python $(MACHINE) $<
+	$(UV) pip check --quiet --python $(MACHINE)
+	touch $@
 
 lint: install
 	$(BIN)/ruff format --check .

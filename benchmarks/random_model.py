@@ -12,7 +12,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from megaferry.bridge.config import map_config
 from megaferry.bridge.conversion import batches
@@ -44,6 +44,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _LLAMA_3
     | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     | {"tie_word_embeddings": False, "rope_scaling": _ROPE | {"factor": 8.0}},
+    "smollm2-135m": _LLAMA_3
+    | {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+    | {"tie_word_embeddings": True, "max_position_embeddings": 8192, "rope_theta": 100000.0},
 }
 # 24.7 GB: ten times the bytes, by depth.
 SHAPES["ten-times"] = SHAPES["llama-3.2-1b"] | {"num_hidden_layers": 199}
@@ -51,6 +55,17 @@ SHAPES["ten-times"] = SHAPES["llama-3.2-1b"] | {"num_hidden_layers": 199}
 _FILE_BYTES = 5_000_000_000
 # Drawing every number would take minutes, so each run is a random window of this many.
 _POOL, _RUN = 1 << 25, 1 << 22
+
+
+def _write_tokenizer(folder: Path) -> None:
+    """Write one with a token for each byte."""
+    tokens = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(special))
 
 
 def write_model(config: dict[str, Any], folder: Path) -> None:
@@ -61,11 +76,7 @@ def write_model(config: dict[str, Any], folder: Path) -> None:
     weights, norms = pool.astype(ml_dtypes.bfloat16), (1 + pool).astype(ml_dtypes.bfloat16)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    # Megatron-Bridge converts no model without a tokenizer.
-    words = models.WordLevel({"<unk>": 0, "</s>": 1}, unk_token="<unk>")
-    Tokenizer(words).save(str(folder / "tokenizer.json"))
-    special = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(special))
+    _write_tokenizer(folder)
     groups = list(batches(tensors, lambda name: tensors[name].nbytes, _FILE_BYTES))
     index: dict[str, str] = {}
     for number, names in enumerate(groups):

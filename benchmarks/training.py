@@ -1,6 +1,6 @@
 """Training speed beside a plain transformers loop, and the cost of straggler detection.
 
-    python benchmarks/training.py [MODEL] [--profile NAME] [--set KEY=VALUE]
+    python benchmarks/training.py [MODEL | --random SHAPE] [--profile NAME] [--set KEY=VALUE]
 
 Both sides run in one process, on the same cores or GPU and the same batches. They take steps in
 turn, so that whatever else the machine does slows both.
@@ -8,19 +8,23 @@ turn, so that whatever else the machine does slows both.
 
 import argparse
 import json
+import math
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from random_model import SHAPES, write_model
+
 from megaferry.bridge import AutoBridge, hub
 from megaferry.profiles import load_profile
 from megaferry.training import NVRxStragglerDetectionManager
+from megaferry.training.corpus import default_text
 from megaferry.training.data.batches import Batch, Batches
 from megaferry.training.job import Job
 from megaferry.training.launcher import launch
@@ -69,8 +73,10 @@ def seconds_of(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def measure(workspace: Path) -> dict[str, Any]:
-    """Take the job's steps on both sides, as one of its ranks."""
+def measure(workspace: Path) -> Iterator[dict[str, Any]]:
+    """Take the job's steps on both sides, as one of its ranks. Yield figures as they come."""
+    import torch
+
     from megaferry.training.mcore.backend import MegatronBackend
 
     job = Job.read(workspace)
@@ -89,15 +95,18 @@ def measure(workspace: Path) -> dict[str, Any]:
     # The first step allocates the optimizer's state.
     medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
     tokens = train.global_batch * train.seq_len
-    return {
+    yield {
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
         "layout": str(job.layout),
         "tokens_per_step": tokens,
         "tokens_per_s": {name: round(tokens / seconds, 1) for name, seconds in medians.items()},
         "step_seconds": {name: [round(s, 3) for s in taken] for name, taken in times.items()},
         "last_loss": losses,
-        "detection_share_of_step": detection_seconds(job, ours, batches) / medians["megaferry"],
         "load_average": os.getloadavg()[0],
     }
+    if not all(map(math.isfinite, losses.values())):
+        raise FloatingPointError(f"training diverged: {losses}")
+    yield {"detection_share_of_step": detection_seconds(job, ours, batches) / medians["megaferry"]}
 
 
 def detection_seconds(job: Job, step: Stepper, batches: Batches) -> float:
@@ -128,30 +137,47 @@ def detection_seconds(job: Job, step: Stepper, batches: Batches) -> float:
     return (taken[0] - without) / _CHECKS
 
 
+def random_start(shape: str, folder: Path) -> tuple[str, list[str]]:
+    """Write a random model, and a text that fills its sequences. Return it and the settings."""
+    write_model(SHAPES[shape], folder / shape)
+    (text := folder / "text.jsonl").write_text(json.dumps({"text": default_text()}))
+    return str(folder / shape), [f"data.path={json.dumps(str(text))}"]
+
+
 def main() -> None:
     """Prepare a job, start its ranks on this file, and print what they measured."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+    which.add_argument("--random", choices=SHAPES, help="random weights, without a download")
     parser.add_argument("--profile", action="append", default=[])
     parser.add_argument("--set", action="append", default=[])
     given = parser.parse_args()
-    profile = load_profile(given.profile, [*_DEFAULTS, *given.set])
     with tempfile.TemporaryDirectory(prefix="megaferry-benchmark-") as scratch:
         folder = Path(scratch)
-        checkpoint = AutoBridge.import_ckpt(given.model, folder / "megatron")
+        model, data = random_start(given.random, folder) if given.random else (given.model, [])
+        profile = load_profile(given.profile, [*_DEFAULTS, *data, *given.set])
+        checkpoint = AutoBridge.import_ckpt(model, folder / "megatron")
         job = prepare(checkpoint, profile, output=folder / "trained", workspace=folder / "work")
-        (job.workspace / "source").write_text(str(hub.locate(given.model).folder))
-        environment = {"PYTHONPATH": str(Path(__file__).parent), "BENCHMARK_RANK": "1"}
-        launch(
+        (job.workspace / "source").write_text(str(hub.locate(model).folder))
+        paths = filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+        environment = {"PYTHONPATH": os.pathsep.join(paths), "BENCHMARK_RANK": "1"}
+        ended = launch(
             Path(__file__).stem, job.workspace, job.layout.ranks, environment=environment
-        ).check()
-        sys.stdout.write((job.workspace / "result.json").read_text())
+        )
+        if (result := job.workspace / "result.json").exists():
+            sys.stdout.write(result.read_text())
+        if ended.exit_code:
+            # The log goes with the scratch folder.
+            sys.exit(ended.log.read_text(errors="replace"))
 
 
 if __name__ == "__main__" and "BENCHMARK_RANK" not in os.environ:
     main()
 elif __name__ == "__main__":
     with as_rank(own := Path(sys.argv[1])) as own_rank:
-        measured = measure(own)
-        if own_rank == 0:
-            (own / "result.json").write_text(json.dumps(measured, indent=2) + "\n")
+        measured: dict[str, Any] = {}
+        for figures in measure(own):
+            measured |= figures
+            if own_rank == 0:
+                (own / "result.json").write_text(json.dumps(measured, indent=2) + "\n")

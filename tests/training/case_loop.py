@@ -1,17 +1,21 @@
 """The loop of a rank that runs many prepared jobs in turn."""
 
+import faulthandler
 import gc
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from megaferry.training.job import Job
 from megaferry.training.process import as_rank
 from megaferry.training.rank import Trainer
 from megaferry.training.vitals import Vitals
+
+DONE = "done.json"
 
 
 def run_cases(workspace, faults, run, reset=lambda: None):
@@ -21,6 +25,8 @@ def run_cases(workspace, faults, run, reset=lambda: None):
         for case in json.loads((workspace / "cases.json").read_text()):
             job = Job.read(Path(case["workspace"]))
             print("case", job.workspace, flush=True)  # noqa: T201
+            if seconds := case.get("patience"):
+                faulthandler.dump_traceback_later(seconds, exit=True)
             if case["resume"] and rank == 0:
                 shutil.copytree(case["resume"], job.output / Path(case["resume"]).name)
             dist.barrier()
@@ -30,3 +36,15 @@ def run_cases(workspace, faults, run, reset=lambda: None):
                 run(Trainer(job, rank, vitals), job.workspace)
             dist.barrier()
             reset()
+            if rank == 0:
+                _sign_off(job.workspace)
+
+
+def _sign_off(workspace):
+    """Say that a case is done, and how much of a GPU it took."""
+    used = 0
+    if torch.cuda.is_initialized():
+        used = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+    (unfinished := workspace / f"{DONE}.tmp").write_text(json.dumps({"gpu_bytes": used}))
+    unfinished.rename(workspace / DONE)

@@ -4,6 +4,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from case_loop import run_cases
 
@@ -25,6 +26,16 @@ def _forget_optimizer(patch):
     patch.setattr(saving.Saver, "load", load)
 
 
+def _ignore_positions(patch):
+    sound = causal.CausalLM.forward
+
+    def forward(model, inputs, labels, positions):
+        counting = torch.arange(positions.shape[1], device=positions.device)
+        return sound(model, inputs, labels, counting.expand_as(positions))
+
+    patch.setattr(causal.CausalLM, "forward", forward)
+
+
 def _slow_rank(patch):
     sound = causal.cross_entropy
 
@@ -40,6 +51,7 @@ FAULTS = {
     "mean_of_means": _mean_of_means,
     "forget_optimizer": _forget_optimizer,
     "trust_packs": lambda patch: patch.setattr(causal, "_keeps_samples_apart", lambda _: True),
+    "ignore_positions": _ignore_positions,
     "slow_rank": _slow_rank,
 }
 
