@@ -36,8 +36,18 @@ def run_cases(workspace, faults, run, reset=lambda: None):
                 run(Trainer(job, rank, vitals), job.workspace)
             dist.barrier()
             reset()
+            _end_groups()
             if rank == 0:
                 _sign_off(job.workspace)
+
+
+def _end_groups():
+    """Destroy a case's process groups. Each has a thread that polls, and they would pile up."""
+    for group in reversed([*dist.distributed_c10d._world.pg_map]):
+        # DTensor's caches hand an earlier case's mesh to a later one.
+        if group is not dist.group.WORLD and not group.group_desc.startswith("mesh_"):
+            dist.destroy_process_group(group)
+    gc.collect()
 
 
 def _sign_off(workspace):
