@@ -184,7 +184,7 @@ def test_a_resumed_run_goes_on_as_the_unbroken_one(gpu, measured, precision, bac
     gpu.wait_for(precision, resumed, forgetful)
     assert [step.step for step in gpu.steps(resumed)] == [3, 4, 5, 6, 7]
     # A GPU need not repeat its sums bit for bit, and bf16 then rounds some the other way.
-    limit = {"fp32": FP32_TOLERANCE, "bf16": 5e-3}[precision]
+    limit = TOLERANCES[precision]
     assert measured(gpu.losses(resumed), gpu.losses(precision)) < limit
     assert measured(gpu.losses(forgetful), gpu.losses(precision), "without_optimizer") > limit
 
