@@ -129,7 +129,7 @@ def measured(record_property):
 
 
 class RoundedWeights(torch.nn.Module):
-    """A model that computes with its weights rounded to bf16, and learns in the unrounded ones.
+    """A model that starts from bf16 weights and computes with such, but learns in fp32 ones.
 
     The first updates are about as large as that rounding, so it moves a loss by up to 0.07.
     """
@@ -137,6 +137,8 @@ class RoundedWeights(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16().float()
 
     def forward(self, *args, **kwargs):
         rounded = {name: p.bfloat16().float() for name, p in self.model.named_parameters()}
