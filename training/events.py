@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
@@ -122,6 +122,32 @@ class Failed(_Event):
 
 type Event = Note | Joined | Started | Step | Saved | StragglerReport | Stopped | Finished | Failed
 _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")])
+
+
+def attempts(events: Iterable[Event]) -> list[list[Event]]:
+    """Group events by the start of the ranks that they follow.
+
+    `Joined.attempt` cannot: NVRx 0.4 counts on each node alone, and a requeued job counts anew.
+    """
+    found: list[list[Event]] = []
+    joined: set[int] = set()
+    for event in events:
+        if isinstance(event, Joined):
+            if not found or event.rank in joined:
+                found.append([])
+                joined.clear()
+            joined.add(event.rank)
+        if found:
+            found[-1].append(event)
+    return found
+
+
+def count_restarts(events: Iterable[Event]) -> int:
+    """Count how often a launcher started the ranks again."""
+    return sum(
+        any(isinstance(event, Joined) and event.attempt > 0 for event in attempt)
+        for attempt in attempts(events)
+    )
 
 
 def emit(workspace: Path, event: Event) -> None:

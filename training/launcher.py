@@ -1,6 +1,7 @@
 """Start ranks, follow their events, have them restarted, and leave no process behind."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -28,6 +29,18 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
 #: What NVRx's monitor logs before it kills a rank.
 _MISSED_HEARTBEAT = "Did not get"
+#: What ft_launcher logs when a GPU or a link fails its check. NVRx 0.4 then exits with status 0.
+_UNHEALTHY = re.compile(r"raised UnhealthyNodeException: (.*)")
+#: Without these, NVRx 0.7 refuses or misreads any Slurm allocation that was not made for it.
+_ANY_ALLOCATION = {
+    "NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": "1",
+    # Nodes are then ordered by name, as they are outside Slurm.
+    "CROSS_SLURM_PROCID": "-1",
+    # With replacement_group_size=1, it waits for no other node of a job array's task.
+    "NVRX_REPLACEMENT_GROUP_ID": "0",
+}
+# NVRx's Unix sockets lie in the scratch folder, and their paths must fit in 107 bytes.
+_LONGEST_TMPDIR = 50
 
 
 @dataclass(frozen=True)
@@ -53,24 +66,29 @@ class Launch:
         if lasting:
             remedy = lasting.remedy or f"Its traceback is in {self.log}."
             raise EnvironmentFailure(f"rank {lasting.rank} failed: {lasting.cause}", remedy)
+        unhealthy = _UNHEALTHY.search(self.log.read_text(errors="replace"))
+        if unhealthy and (self.exit_code or not self.finished_ranks):
+            raise EnvironmentFailure(
+                f"NVRx's health check failed: {unhealthy[1]}",
+                f"See {self.log}. Have that node repaired, or run the command on others.",
+            )
         if self.exit_code:
             raise EnvironmentFailure(self._loss(), f"See {self.log}, then run the command again.")
         return self
 
     def _loss(self) -> str:
         """Name the rank that went first. The others only complain of having lost it."""
-        joined = [event for event in self.events if isinstance(event, Joined)]
-        restarts = max((event.attempt for event in joined), default=0)
+        attempts, restarts = events.attempts(self.events), events.count_restarts(self.events)
         after = f", after {restarts} restarts" if restarts else ""
         if _MISSED_HEARTBEAT in self.log.read_text(errors="replace"):
             return f"the ranks hung for longer than restarts.hang_timeout or start_timeout{after}"
-        if not joined:
+        if not attempts:
             return "the launcher ended before any rank ran"
         silent: dict[int, None] = {}
         first: Failed | None = None
-        for event in self.events:
-            if isinstance(event, Joined) and event.attempt == restarts:
-                silent[event.rank], first = None, None
+        for event in attempts[-1]:
+            if isinstance(event, Joined):
+                silent[event.rank] = None
             elif isinstance(event, Failed | Finished):
                 silent.pop(event.rank, None)
                 first = first or (event if isinstance(event, Failed) else None)
@@ -138,12 +156,17 @@ class Torchrun:
             *(f"--nproc-per-node={self.ranks}", f"--monitor-interval={_POLL_SECONDS}"),
             *("--rdzv-backend=c10d", *self._rendezvous_options()),
             *(_restart_options(self.restarts) if self.restarts else ()),
-            *("-m", self.module, str(self.workspace)),
+            # The launcher moves to its store's folder, and the ranks stay in this one.
+            *("--no-python", "env", f"--chdir={Path.cwd()}"),
+            *(sys.executable, "-u", "-m", self.module, str(self.workspace)),
         ]
 
     def start(self) -> None:
         """Start it."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="megaferry-")
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="megaferry-", dir=None if fits else "/tmp"
+        )
         with (self.workspace / LOG).open("ab") as log:
             self._process = subprocess.Popen(
                 self.command,
@@ -172,14 +195,23 @@ class Torchrun:
 
     def _rendezvous_options(self) -> list[str]:
         # Through files by default, because torch's TCP store listens on every interface.
-        if not (nodes := self.nodes):
-            return ["--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-        store = f"is_host={nodes.is_first},store_type={'tcp' if nodes.address else 'file'}"
-        patience = round((self.restarts or Restarts()).start_timeout)
+        nodes, patience = self.nodes, round((self.restarts or Restarts()).start_timeout)
+        address = nodes.address if nodes else None
+        settings = {
+            "store_type": "tcp" if address else "file",
+            "is_host": not nodes or nodes.is_first,
+            "replacement_group_size": 1,
+        }
+        if nodes:
+            waits = ("join_timeout", "read_timeout", "store_connect_wait_seconds")
+            settings |= dict.fromkeys(waits, patience)
+            where = [f"--nnodes={nodes.count}", f"--rdzv-id={nodes.folder.name}"]
+        else:
+            where = ["--local-addr=127.0.0.1"]
         return [
-            *(f"--nnodes={nodes.count}", f"--rdzv-id={nodes.folder.name}"),
-            f"--rdzv-endpoint={nodes.address or nodes.folder / 'nodes'}",
-            f"--rdzv-conf={store},join_timeout={patience},read_timeout={patience}",
+            *where,
+            f"--rdzv-endpoint={address or 'launchers'}",
+            f"--rdzv-conf={','.join(f'{key}={value}' for key, value in settings.items())}",
         ]
 
     def _variables(self, scratch: str) -> dict[str, str]:
@@ -195,7 +227,7 @@ class Torchrun:
             ours[RENDEZVOUS_VARIABLE] = f"{scratch}/store"
         elif not self.nodes.address:
             ours[RENDEZVOUS_VARIABLE] = str(self.nodes.folder / "store")
-        return {**defaults, **os.environ, **ours, **self.environment}
+        return {**defaults, **os.environ, **_ANY_ALLOCATION, **ours, **self.environment}
 
 
 def launch(

@@ -18,7 +18,7 @@ from . import job as jobs
 from .adapters import adapted_modules
 from .checkpoints import Progress
 from .data.sources import Prepared, prepare_data
-from .events import Event, Follower, Joined, Note, Started, Step, Stopped, StragglerReport
+from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport
 from .fsdp import planning
 from .job import Job, check_training, with_defaults
 from .launcher import Launch
@@ -79,8 +79,7 @@ class Trained:
     @property
     def restarts(self) -> int:
         """How often a launcher started the ranks again."""
-        joined = (event for event in self.history if isinstance(event, Joined))
-        return sum(event.rank == 0 and event.attempt > 0 for event in joined)
+        return events.count_restarts(self.history)
 
     @property
     def lost_steps(self) -> int:

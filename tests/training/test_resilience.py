@@ -11,7 +11,8 @@ import time
 
 import psutil
 import pytest
-from workbench import Case
+from nvrx_releases import nvrx  # noqa: F401
+from workbench import Case, Workbench
 
 from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.profiles import EnvironmentFailure, InputError
@@ -51,6 +52,12 @@ def throttle(bench, pid):
         os.kill(pid, signal.SIGSTOP)
         time.sleep(2 * (time.perf_counter() - started))
         os.kill(pid, signal.SIGCONT)
+
+
+@pytest.fixture(scope="module")
+def bench(nvrx, tmp_path_factory):  # noqa: F811
+    """One for each release, so that neither resumes the other's runs."""
+    return Workbench(tmp_path_factory.mktemp("resilience"))
 
 
 @pytest.fixture(scope="module")

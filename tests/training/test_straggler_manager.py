@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from nvrx_releases import nvrx  # noqa: F401
 from workbench import importing_tests
 
 from megaferry.training import (
@@ -22,7 +23,7 @@ from megaferry.training.launcher import launch
 
 
 @pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
+def workspace(nvrx, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("own-loop")
     launch("own_loop", folder, 3, environment=importing_tests()).check()
     return folder

@@ -1,0 +1,30 @@
+"""A rank that sends heartbeats and notes where it runs. The file `kill` has rank 1 killed once."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import nvidia_resiliency_ext
+import psutil
+
+from megaferry.training.process import as_rank
+from megaferry.training.vitals import Vitals
+
+if __name__ == "__main__":
+    workspace = Path(sys.argv[1])
+    with as_rank(workspace) as rank, Vitals() as vitals:
+        vitals.beat()
+        if rank == 1 and (workspace / "kill").exists():
+            (workspace / "kill").unlink()
+            signal.raise_signal(signal.SIGKILL)
+        launcher = psutil.Process(os.getppid())
+        sockets = [c for p in (launcher, *launcher.children()) for c in p.net_connections()]
+        seen = {
+            "nvrx": nvidia_resiliency_ext.__file__,
+            "directory": str(Path.cwd()),
+            "listening": [c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN],
+        }
+        (workspace / f"{rank}.json").write_text(json.dumps(seen))
+        vitals.beat()

@@ -1,0 +1,68 @@
+"""ft_launcher's releases, in the places from which users start it."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from nvrx_releases import newest_nvrx, nvrx  # noqa: F401
+from workbench import importing_tests
+
+from megaferry.profiles import EnvironmentFailure
+from megaferry.profiles.training import Restarts
+from megaferry.training.events import Failed, Joined, count_restarts
+from megaferry.training.launcher import Launch, launch
+
+SALLOC = {"SLURM_JOB_ID": "7", "SLURM_TASKS_PER_NODE": "8(x2)", "SLURM_NNODES": "2"}
+ARRAY_TASK = SALLOC | {"SLURM_ARRAY_TASK_ID": "3", "SLURM_PROCID": "0"}
+
+
+def beat(workspace, ranks, variables):
+    environment = importing_tests() | variables
+    restarts = Restarts(start_timeout=120)
+    return launch("heartbeats", workspace, ranks, restarts=restarts, environment=environment)
+
+
+def test_the_newest_nvrx_launches_twice_in_a_directory_and_restarts_a_killed_rank(
+    tmp_path, tmp_path_factory, monkeypatch
+):
+    (directory := tmp_path / "directory").mkdir()
+    monkeypatch.chdir(directory)
+    with newest_nvrx(tmp_path_factory) as unpacked:
+        assert beat(tmp_path, 1, SALLOC).check().finished_ranks == 1
+        (tmp_path / "kill").touch()
+        ended = beat(tmp_path, 2, ARRAY_TASK).check()
+    assert (ended.finished_ranks, count_restarts(ended.events)) == (2, 1)
+    seen = json.loads((tmp_path / "1.json").read_text())
+    assert Path(seen["nvrx"]).is_relative_to(unpacked)
+    assert set(seen["listening"]) == {"127.0.0.1"}
+    assert seen["directory"] == str(directory)
+    assert not any(directory.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("nvrx")
+def test_ranks_start_under_a_tmpdir_too_long_for_a_socket(tmp_path, monkeypatch):
+    (long := tmp_path / ("scratch" * 12)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(long))
+    assert beat(tmp_path, 1, {}).check().finished_ranks == 1
+
+
+@pytest.mark.slow
+def test_a_node_that_fails_its_health_check_is_named(tmp_path, tmp_path_factory):
+    with newest_nvrx(tmp_path_factory):
+        ended = beat(tmp_path, 1, {"NVRX_INJECT_GPU_FAILURE": "0:0", "CROSS_SLURM_PROCID": "0"})
+    # NVRx 0.4 logs the same line, and exits with status 0.
+    for status in (ended.exit_code, 0):
+        with pytest.raises(EnvironmentFailure, match="health check failed: Injected failure"):
+            Launch(ended.command, status, ended.events, ended.log).check()
+
+
+def test_a_restart_counts_though_the_first_node_has_not_counted_it(tmp_path):
+    def joined(*attempts):
+        return [Joined(rank=rank, pid=1, attempt=n) for rank, n in enumerate(attempts)]
+
+    lost = Failed(rank=1, cause="", remedy="", exit_status=3, would_repeat=False, lost_peer=True)
+    (log := tmp_path / "log").touch()
+    with pytest.raises(EnvironmentFailure, match="rank 0 was killed, after 2 restarts"):
+        Launch("", 1, [*joined(0, 0), *joined(0, 1), *joined(0, 2), lost], log).check()
