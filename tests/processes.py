@@ -1,11 +1,15 @@
 """Start, await and end the processes of a test."""
 
+import os
+import shutil
 import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
+import pytest
 
 from megaferry.training.launcher import kill_tree
 
@@ -42,6 +46,25 @@ def free_ports(count):
     with ExitStack() as held:
         servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [server.getsockname()[1] for server in servers]
+
+
+@contextmanager
+def own_network():
+    """Move this thread, and all that it starts, to a network that has loopback alone.
+
+    Slurm and torch's store listen on every interface.
+    """
+    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("needs iproute2, and the right to make a network namespace")
+    with Path("/proc/thread-self/ns/net").open() as before:
+        os.unshare(os.CLONE_NEWNET)
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            # With 127.0.0.1 alone, glibc tells Slurm that there is no IPv4.
+            subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
+            yield
+        finally:
+            os.setns(before, os.CLONE_NEWNET)
 
 
 @contextmanager

@@ -205,7 +205,8 @@ class Torchrun:
         if nodes:
             waits = ("join_timeout", "read_timeout", "store_connect_wait_seconds")
             settings |= dict.fromkeys(waits, patience)
-            where = [f"--nnodes={nodes.count}", f"--rdzv-id={nodes.folder.name}"]
+            name = "-".join(nodes.folder.parts[-2:])
+            where = [f"--nnodes={nodes.count}", f"--rdzv-id={name}"]
         else:
             where = ["--local-addr=127.0.0.1"]
         return [

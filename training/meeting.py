@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
@@ -19,6 +20,22 @@ from ..profiles.errors import EnvironmentFailure
 
 _PREFIX = "meeting-"
 _BEAT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Round:
+    """One start of all nodes. A store serves once, so each has a folder of its own."""
+
+    folder: Path
+
+    def note_signal(self, number: int) -> None:
+        """Tell the flow that this node was asked to stop."""
+        with suppress(OSError):  # The flow may have gone.
+            (self.folder / f"signal-{uuid.uuid4().hex}.{number:d}").touch()
+
+    def signals(self) -> list[int]:
+        """List the signal of each node that was asked to stop."""
+        return [int(path.suffix[1:]) for path in self.folder.glob("signal-*")]
 
 
 class Meeting:
@@ -46,6 +63,10 @@ class Meeting:
             return False
         self._heard, self._heard_at = beat, time.monotonic()
         return True
+
+    def after_requeues(self, count: int) -> "Round":
+        """Return the place of the nodes that Slurm has started after so many requeues."""
+        return Round(self.folder / f"round-{count}")
 
     def _read_beat(self) -> str:
         try:

@@ -1,20 +1,24 @@
 """One node of a job whose flow runs elsewhere: `python -m megaferry.training.node WORKSPACE`."""
 
 import os
+import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 from ..profiles.errors import EnvironmentFailure, MegaferryError
 from .job import Job
 from .launcher import Launch, Torchrun, supervise
-from .meeting import Meeting, await_meeting
+from .meeting import Meeting, Round, await_meeting
 from .placement import node_of
+from .sbatch import TIME_LIMIT_SIGNAL
 
 #: How long a node waits for the flow to reach its training.
 PATIENCE_SECONDS = 3600.0
 # The first node may be done, and end the meeting, a moment before the others are.
 _PARTING_SECONDS = 10.0
+_time_is_up = threading.Event()
 
 
 def join(workspace: Path, patience: float = PATIENCE_SECONDS) -> Launch:
@@ -25,24 +29,37 @@ def join(workspace: Path, patience: float = PATIENCE_SECONDS) -> Launch:
     """
     meeting = await_meeting(workspace, patience)
     job = Job.read(workspace)
-    is_first = job.profile.cluster.launcher == "slurm" and os.environ.get("SLURM_NODEID") == "0"
-    guest = _Guest(node_of(job, meeting, is_first=is_first), meeting, job)
+    is_first, requeues = False, 0
+    if job.profile.cluster.launcher == "slurm":
+        is_first = os.environ.get("SLURM_NODEID") == "0"
+        requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    launcher = node_of(job, meeting, is_first=is_first, requeues=requeues)
+    guest = _Guest(launcher, meeting, meeting.after_requeues(requeues), job)
     return supervise(guest, workspace, None, resumes=True, is_guest=True).check()
 
 
 class _Guest:
     """A node's launcher, as a `launcher.Running` that does not outlive the meeting."""
 
-    def __init__(self, launcher: Torchrun, meeting: Meeting, job: Job) -> None:
-        self._launcher, self._meeting = launcher, meeting
+    def __init__(self, launcher: Torchrun, meeting: Meeting, own: Round, job: Job) -> None:
+        self._launcher, self._meeting, self._round = launcher, meeting, own
         self._patience, self._leave_at = job.profile.restarts.hang_timeout, None
-        self.start, self.terminate, self.kill = launcher.start, launcher.terminate, launcher.kill
+        self.start, self.kill, self._is_stopping = launcher.start, launcher.kill, False
 
     @property
     def command(self) -> list[str]:
         return self._launcher.command
 
+    def terminate(self, number: int = signal.SIGTERM) -> None:
+        # A second SIGTERM would cut the launcher's wait for the save short.
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._round.note_signal(number)
+            self._launcher.terminate()
+
     def poll(self) -> int | None:
+        if _time_is_up.is_set():
+            self.terminate(TIME_LIMIT_SIGNAL)
         if self._leave_at is None and self._meeting.is_over(self._patience):
             self._leave_at = time.monotonic() + _PARTING_SECONDS
         status = self._launcher.poll()
@@ -53,7 +70,12 @@ class _Guest:
         return status
 
 
+def _note_time_limit(*_: object) -> None:
+    _time_is_up.set()
+
+
 if __name__ == "__main__":
+    signal.signal(TIME_LIMIT_SIGNAL, _note_time_limit)
     try:
         join(Path(sys.argv[1]))
     except MegaferryError as error:

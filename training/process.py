@@ -5,8 +5,9 @@ import errno
 import os
 import re
 import signal
+import socket
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def die_with_parent() -> None:
 
 
 @contextmanager
-def as_rank(workspace: Path) -> Generator[int]:
+def as_rank(workspace: Path, *, needs_gpu: bool = False) -> Generator[int]:
     """Join the other ranks, under torchrun, ft_launcher or srun, and report how this one ends."""
     die_with_parent()
     for ours, slurms in _SLURM.items():
@@ -53,6 +54,8 @@ def as_rank(workspace: Path) -> Generator[int]:
         import torch
         import torch.distributed as dist
 
+        if needs_gpu:
+            check_gpu_count(_start_cuda(), os.environ)
         if on_gpu := torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         file = os.environ.get(RENDEZVOUS_VARIABLE)
@@ -71,6 +74,33 @@ def as_rank(workspace: Path) -> Generator[int]:
         emit(workspace, _failure(rank, error))
         raise SystemExit(1) from error
     emit(workspace, Finished(rank=rank))
+
+
+def _start_cuda() -> int:
+    """Return how many GPUs this rank sees."""
+    import torch
+
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # The first, if torch was built without CUDA.
+        raise EnvironmentFailure(
+            f"this job is laid out for GPUs, and CUDA does not start on {socket.gethostname()}: "
+            + str(error).strip().partition("\n")[0],
+            "Run `megaferry doctor` there, or set machine.gpus=0 to train on CPUs.",
+        ) from error
+    return torch.cuda.device_count()
+
+
+def check_gpu_count(gpus: int, variables: Mapping[str, str]) -> None:
+    """Refuse to put two of a node's ranks on one GPU."""
+    # srun states no local size, and with --gpus-per-task it shows each rank its own GPU alone.
+    at_least = 1 if gpus == 1 else int(variables["LOCAL_RANK"]) + 1
+    ranks = int(variables.get("LOCAL_WORLD_SIZE", at_least))
+    if gpus < ranks:
+        raise EnvironmentFailure(
+            f"this job needs {ranks} GPUs on {socket.gethostname()}, and CUDA finds {gpus}",
+            "Check CUDA_VISIBLE_DEVICES there, or set machine.gpus to what every node has.",
+        )
 
 
 def _failure(rank: int, error: BaseException) -> Failed:

@@ -1,5 +1,6 @@
 """Train a checkpoint on ranks that it starts, or prepare the job for ranks started by others."""
 
+import logging
 import math
 import shutil
 from collections.abc import Callable, Generator, Sequence
@@ -22,8 +23,11 @@ from .events import Event, Follower, Note, Started, Step, Stopped, StragglerRepo
 from .fsdp import planning
 from .job import Job, check_training, with_defaults
 from .launcher import Launch
-from .placement import run_ranks
+from .layout import gpus_per_node
+from .placement import idle_gpus, run_ranks
 from .start import RANDOM, Vocabulary, weights_digest
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,9 @@ class Trained:
     def stopped(self) -> Stopped | None:
         """Why this launch left off early, if it did."""
         seen = self.launch.events if self.launch else ()
-        return next((event for event in seen if isinstance(event, Stopped)), None)
+        # Those of a job that Slurm requeued have stopped before, and gone on.
+        last = next(reversed(events.attempts(seen)), seen)
+        return next((event for event in last if isinstance(event, Stopped)), None)
 
     @property
     def restarts(self) -> int:
@@ -117,6 +123,7 @@ def prepare(
     """
     job, assets = _plan(checkpoint, profile, output, workspace)
     with _written(job, assets, replace=replace):
+        _warn_of_idle_gpus(job)
         return job
 
 
@@ -142,6 +149,7 @@ def train(
             if on_event:
                 for text in (f"layout: {job.layout}", *map(str, job.data.counts)):
                     on_event(Note(text=text))
+            _warn_of_idle_gpus(job)
             ended = run_ranks(job, on_event).check()
         trained = Trained(
             job, checkpoints.progress_of(job), [*Follower(job.workspace).new()], ended
@@ -156,9 +164,18 @@ def train(
     return trained
 
 
+def _warn_of_idle_gpus(job: Job) -> None:
+    if warning := idle_gpus(job.profile, job.layout):
+        _log.warning("%s", warning)
+
+
 def _plan(
     checkpoint: Path, profile: Profile, output: Path, workspace: Path
 ) -> tuple[Job, dict[str, bytes]]:
+    # The job states the GPUs that it was laid out for, since its ranks may run on other machines.
+    if gpus := gpus_per_node(profile):
+        machine = profile.machine.model_copy(update={"gpus": gpus})
+        profile = profile.model_copy(update={"machine": machine})
     if profile.train.backend == "fsdp2":
         return planning.plan(checkpoint, profile, output, workspace)
     start, output = open_checkpoint(checkpoint), output.expanduser().resolve()

@@ -22,7 +22,7 @@ UV = shutil.which(ROOT / ".tools/bin/uv") or "uv"
 
 @cache
 def _unpack_newest(folder):
-    """uv caches the wheels, and takes the newest that `exclude-newer` in pyproject.toml allows."""
+    """Uv caches the wheels, and takes the newest that `exclude-newer` in pyproject.toml allows."""
     install = [UV, "pip", "install", "--quiet", "--compile-bytecode", "--no-deps"]
     install += ["--python", sys.executable, "--target", folder]
     wheel = ["--python-platform", f"{platform.machine()}-manylinux_2_39", "nvidia-resiliency-ext"]

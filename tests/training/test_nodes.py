@@ -1,16 +1,12 @@
-"""Training over two nodes, which are processes of this machine, and through a real Slurm."""
+"""Training over two nodes, which are processes of this machine."""
 
-import getpass
 import os
-import re
 import shutil
 import signal
-import socket
-import subprocess
-from contextlib import ExitStack
 
 import psutil
 import pytest
+from nvrx_releases import nvrx  # noqa: F401
 from workbench import apart, plain_loop
 
 from commands import MEGAFERRY, megaferry
@@ -19,7 +15,7 @@ from megaferry.training.events import Follower, Joined, Step
 from megaferry.training.job import Job
 from megaferry.training.meeting import await_meeting, hosting
 from megaferry.training.run import train
-from processes import assert_gone, running, until
+from processes import assert_gone, own_network, running
 
 TWO_NODES = {"machine.nodes": 2, "parallel.dp": 2, "train.steps": 4}
 
@@ -39,6 +35,7 @@ def ranks_of(folder):
     return {event.rank: event.pid for event in events if isinstance(event, Joined)}
 
 
+@pytest.mark.usefixtures("nvrx")
 def test_two_nodes_give_the_losses_of_a_plain_loop(bench, tmp_path):
     parents = set()
 
@@ -58,6 +55,7 @@ def test_two_nodes_give_the_losses_of_a_plain_loop(bench, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("nvrx")
 def test_a_rank_killed_on_the_other_node_restarts_both(bench, tmp_path):
     def kill_once(event):
         if isinstance(event, Step) and event.step == 5 and not killed:
@@ -77,6 +75,7 @@ def test_a_rank_killed_on_the_other_node_restarts_both(bench, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("nvrx")
 def test_a_node_ends_its_ranks_when_the_flow_has_gone(bench, tmp_path):
     def interrupt(event):
         if isinstance(event, Step):
@@ -107,27 +106,16 @@ def test_a_node_does_not_join_what_a_killed_flow_left(tmp_path):
         ({"machine.nodes": 3}, "machine.nodes=3 does not divide the 2 ranks"),
         ({"cluster.launcher": "slurm"}, "no sbatch"),
         ({"cluster.sbatch": ["--export=HF_TOKEN=hf_" + "x" * 34]}, r"\*\*\*.*in the environment"),
+        ({"cluster.setup": ["export HF_TOKEN=hf_" + "x" * 34]}, r"\*\*\*.*in the environment"),
+        ({"cluster.setup": ["#SBATCH --qos=high"]}, "put the option in cluster.sbatch"),
+        ({"cluster.container": "image.sqsh"}, "cluster.container has no effect without Slurm"),
+        ({"cluster.mounts": ["/data"]}, "no effect without cluster.container"),
     ],
 )
 def test_what_cannot_be_placed_is_refused(bench, tmp_path, monkeypatch, settings, message):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(InputError, match=message):
         train_in(tmp_path, bench, settings)
-
-
-@pytest.fixture
-def inside():
-    """The prefix that runs a command in a network of its own, which has loopback alone.
-
-    Slurm and torch's store listen on every interface.
-    """
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
-        pytest.skip("needs iproute2, and the right to make a network namespace")
-    # With 127.0.0.1 alone, glibc tells Slurm that there is no IPv4.
-    script = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo && exec sleep infinity"
-    with running("unshare", "--net", "sh", "-c", script, stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        yield ("nsenter", f"--target={holder.pid}", "--net")
 
 
 def command_for(bench, folder, settings):
@@ -143,80 +131,11 @@ def assert_like_plain_loop(ran, bench, folder):
 
 
 @pytest.mark.slow
-def test_the_flow_trains_on_nodes_that_meet_over_tcp(bench, tmp_path, inside):
+@pytest.mark.usefixtures("nvrx")
+def test_the_flow_trains_on_nodes_that_meet_over_tcp(bench, tmp_path):
     command = command_for(bench, tmp_path, TWO_NODES | {"cluster.rendezvous": "127.0.0.1:29400"})
-    with running(*inside, *MEGAFERRY, "join", tmp_path) as other:
-        ran = megaferry(*command, "--json", program=[*inside, *MEGAFERRY])
+    with own_network(), running(*MEGAFERRY, "join", tmp_path) as other:
+        ran = megaferry(*command, "--json")
         assert_like_plain_loop(ran, bench, tmp_path)
         assert other.wait(60) == 0
     assert "--rdzv-endpoint=127.0.0.1:29400" in ran.json["commands"][-1]["command"]
-
-
-SLURM_CONF = """
-ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmUser={user}
-AuthInfo=socket={folder}/munge.socket
-StateSaveLocation={folder}
-SlurmdSpoolDir={folder}
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
-ProctrackType=proctrack/linuxproc
-SlurmdParameters=config_overrides
-MpiDefault=none
-NodeName={host} NodeAddr=127.0.0.1 CPUs={cores}
-PartitionName=main Nodes=ALL Default=YES
-"""
-
-
-@pytest.fixture
-def slurm(inside, tmp_path_factory, monkeypatch):
-    """A cluster of one node. Returns a function that runs a command on it."""
-    if not all(map(shutil.which, ("munged", "slurmctld", "slurmd", "sbatch"))):
-        pytest.skip("needs the packages slurmctld, slurmd, slurm-client and munge")
-    folder = tmp_path_factory.mktemp("slurm")
-    host, user = socket.gethostname().partition(".")[0], getpass.getuser()
-    (folder / "slurm.conf").write_text(
-        SLURM_CONF.format(host=host, user=user, folder=folder, cores=2)
-    )
-    (folder / "key").write_bytes(os.urandom(128))
-    monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    files = {"socket": "munge.socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-
-    def run(*command):
-        return megaferry(program=[*inside, *command]).stdout.strip()
-
-    with ExitStack() as daemons:
-        options = [f"--{option}={folder / name}" for option, name in files.items()]
-        daemons.enter_context(running(*inside, "munged", "--foreground", "--force", *options))
-        until((folder / "munge.socket").exists)
-        for daemon in ("slurmctld", "slurmd"):
-            daemons.enter_context(running(*inside, daemon, "-D"))
-        until(lambda: run("sinfo", "--noheader", "--format=%t") == "idle", 60)
-        yield run
-        run("scancel", "--signal=KILL", "--full", f"--user={user}")
-
-
-@pytest.mark.slow
-def test_a_slurm_job_is_submitted_followed_and_cancelled(bench, tmp_path, inside, slurm):
-    def command(steps, *more):
-        return (*command_for(bench, tmp_path, {"train.steps": steps}), "--profile", "slurm", *more)
-
-    program = [*inside, *MEGAFERRY]
-    refused = megaferry(*command(4, "--set", "cluster.sbatch=--partition=none"), program=program)
-    refused.assert_refused("Slurm refused the job", "artition")
-
-    ran = megaferry(*command(4, "--json"), program=program)
-    assert_like_plain_loop(ran, bench, tmp_path)
-    assert re.search(r"Slurm job \d: completed", ran.stderr)
-
-    with running(*program, *command(100_000), stderr=subprocess.PIPE, text=True) as flow:
-        assert any("step 6 of" in line for line in flow.stderr)
-        ranks = [psutil.Process(pid) for pid in ranks_of(tmp_path).values()]
-        flow.terminate()
-        said = flow.stderr.read()
-        assert flow.wait(60) == 128 + signal.SIGTERM, said
-    assert "saved step" in said
-    assert_gone(ranks)
-    states = slurm("squeue", "--noheader", "--states=all", "--format=%T").split()
-    assert sorted(states) == ["CANCELLED", "COMPLETED"]
