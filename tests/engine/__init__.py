@@ -24,6 +24,8 @@ _ON_CPU = {
     r"""(["'])cuda\1""": r"\1cpu\1",
     r"\.is_cuda\b": ".is_cpu",
     r"\.cuda\(\)": ".cpu()",
+    # NCCL lets a transfer be awaited twice, and gloo would then wait for another.
+    r"\breq\.wait\(\)": "torch.cpu_as_cuda.wait_once(req)",
     # Where it loads its libraries and its extension.
     r'(?m)^if "NVTE_PROJECT_BUILDING" not in os\.environ.*': "if False:",
     r'(?m)^load_framework_extension\("torch"\)': "import transformer_engine_torch",

@@ -6,6 +6,7 @@ tensor-parallel traffic do not run.
 
 import enum
 import os
+from collections import deque
 from contextlib import nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
@@ -29,6 +30,15 @@ def _nothing(*_, **__):
     return None
 
 
+_awaited = deque(maxlen=16)
+
+
+def _wait_once(transfer):
+    if not any(transfer is earlier for earlier in _awaited):
+        _awaited.append(transfer)
+        transfer.wait()
+
+
 torch.cpu_as_cuda = SimpleNamespace(
     **vars(torch.cuda)
     | {
@@ -44,6 +54,7 @@ torch.cpu_as_cuda = SimpleNamespace(
         **dict.fromkeys(("Stream", "Event", "current_stream"), _Stream),
         **dict.fromkeys(("stream", "device"), nullcontext),
         "synchronize": _nothing,
+        "wait_once": _wait_once,
         "nvtx": SimpleNamespace(
             range_push=_nothing, range_pop=_nothing, range=torch.profiler.record_function
         ),
