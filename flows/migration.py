@@ -3,6 +3,7 @@
 from functools import partial
 
 from ..bridge.checkpoint import open_checkpoint
+from ..bridge.source import read_config
 from ..tasks.conversion import convert, download, map_config
 from ..tasks.preflight import Migration, preflight
 from ..tasks.reporting import report
@@ -10,7 +11,7 @@ from ..tasks.run_folder import key
 from ..tasks.tracking import tracked
 from ..tasks.training_job import job_of
 from ..tasks.verification import verify
-from ..training.placement import check_placement
+from ..training.layout import layout_to_check
 from ..validation.evidence import VERIFICATION, Evidence, Findings, skipped
 from .job import job, passed
 from .training import train_and_export
@@ -37,7 +38,6 @@ def migrate(
         GateError: A gate failed. The evidence is in the run folder.
     """
     given = preflight(model, out, profiles or (), overrides or (), force=force)
-    check_placement(given.profile)
     location, folder = given.location, given.folder
     name = location.name
     with folder.claimed(), tracked(f"migrate {name}", str(location), given.profile) as tracker:
@@ -69,7 +69,8 @@ def _verify(given: Migration) -> Findings:
         update={"convert": profile.convert.model_copy(update={"dtype": None})}
     )
     files = open_checkpoint(folder.megatron).fingerprint()
-    inputs = key(given.import_inputs, files, profile.verify, profile.parallel)
+    layout = layout_to_check(read_config(given.location, profile.convert).architecture, profile)
+    inputs = key(given.import_inputs, files, profile.verify, layout, profile.train.layers)
     return folder.once(
         "verify", partial(verify, given.location, folder.megatron, exact), inputs=inputs
     )

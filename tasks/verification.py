@@ -1,12 +1,18 @@
 """The verification and export gates, as tasks."""
 
 import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from ..bridge import hub
 from ..bridge.checkpoint import open_checkpoint
 from ..bridge.source import open_source
 from ..profiles.settings import Profile
+from ..training.isolated import isolated
+from ..training.layout import count_gpus
 from ..validation.evidence import Findings
 from ..validation.subject import Subject, recheck_command
 from .retrying import retryable
@@ -17,9 +23,7 @@ _log = logging.getLogger(__name__)
 @retryable
 def verify(location: hub.Location, checkpoint: Path, profile: Profile) -> Findings:
     """Prove that a checkpoint is its source."""
-    from ..validation.verification import verify
-
-    return verify(_subject(location, checkpoint, profile), _announce)
+    return _leaving_gpus_free(partial(_verify, location, checkpoint, profile), profile)
 
 
 @retryable
@@ -27,6 +31,31 @@ def verify_export(
     exported: Path, checkpoint: Path, profile: Profile, adapter: tuple[Path, Path] | None = None
 ) -> Findings:
     """Prove that an exported model is the trained checkpoint, and an adapter merged into a base."""
+    gate = partial(_verify_export, exported, checkpoint, profile, adapter)
+    return _leaving_gpus_free(gate, profile)
+
+
+def _leaving_gpus_free(gates: Callable[[], Findings], profile: Profile) -> Findings:
+    """Where there are GPUs, run the gates in a process whose end gives all their memory back."""
+    if not count_gpus():
+        return gates()
+    # It stays if they crash, because the error points to their log.
+    folder = Path(tempfile.mkdtemp(prefix="megaferry-gates-"))
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if profile.machine.gpus == 0 else {}
+    findings = isolated(gates, folder, environment=hidden).result()
+    shutil.rmtree(folder)
+    return findings
+
+
+def _verify(location: hub.Location, checkpoint: Path, profile: Profile) -> Findings:
+    from ..validation.verification import verify
+
+    return verify(_subject(location, checkpoint, profile), _announce)
+
+
+def _verify_export(
+    exported: Path, checkpoint: Path, profile: Profile, adapter: tuple[Path, Path] | None
+) -> Findings:
     from ..validation.verification import verify_export
 
     subject = _subject(hub.locate(exported), checkpoint, profile)

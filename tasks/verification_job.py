@@ -1,6 +1,7 @@
 """What a verification was given, checked. The command and the flow both start here."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from ..profiles.errors import InputError
 from ..profiles.home import home
 from ..profiles.loading import load_profile
 from ..profiles.settings import Profile
-from ..training.layout import choose_layout
+from ..training.layout import NoLayoutFits, choose_layout
 from ..validation.evidence import FILE, Evidence
 from .run_folder import key
 
@@ -39,7 +40,9 @@ def preflight_verification(
     """Check the settings, the checkpoint's headers, the layout and the destination."""
     profile = load_profile(profiles, overrides)
     opened, location = open_checkpoint(Path(checkpoint), iteration), hub.locate(model)
-    choose_layout(read_config(location, profile.convert).architecture, profile)
+    # A model that is too large to train here can still be verified.
+    with suppress(NoLayoutFits):
+        choose_layout(read_config(location, profile.convert).architecture, profile)
     folder = _folder(out, [location.folder, opened.folder], force=force)
     return VerificationJob(location, opened, profile, folder)
 

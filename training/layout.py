@@ -1,14 +1,16 @@
 """Choose how a job is spread over ranks, and refuse what does not fit."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
-from pathlib import Path
+from math import gcd
 
 from ..bridge.architecture import Architecture
 from ..bridge.layouts import Layout, end_stages, layouts_for, misfits
 from ..profiles.errors import InputError, listed
 from ..profiles.settings import Profile
 from .costs import memory_per_rank
+from .devices import find_gpus
 
 # The rest is for the allocator's slack, CUDA's context and NCCL's buffers.
 _USABLE_MEMORY = 0.85
@@ -17,13 +19,13 @@ _ASSUMED_GPU_BYTES = 80 << 30
 _MICRO_BATCH_TOKENS = 2048
 
 
-def count_gpus() -> int:
-    """Count the GPUs, without the cost of importing torch where there is no driver."""
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
-        return 0
-    import torch
+class NoLayoutFits(InputError):
+    """No layout was given, and the GPUs have too little memory for any."""
 
-    return torch.cuda.device_count()
+
+def count_gpus() -> int:
+    """Count the GPUs of this machine on which CUDA works."""
+    return find_gpus().count
 
 
 def gpus_per_node(profile: Profile) -> int:
@@ -58,6 +60,12 @@ def choose_layout(model: Architecture, profile: Profile) -> Layout:
         cause = problems[0] if len(problems) == 1 else listed("the layout does not fit", problems)
         raise InputError(cause, f"Layouts that fit {ranks} ranks: {fitting}")
     return layout
+
+
+def layout_to_check(model: Architecture, profile: Profile) -> Layout:
+    """Return the layout that training would take, less the replicas that only repeat its work."""
+    layout = choose_layout(model, profile)
+    return replace(layout, dp=layout.ep // gcd(layout.ep, layout.cp))
 
 
 def micro_batch(profile: Profile, layout: Layout) -> int:
@@ -155,7 +163,7 @@ def _best_for_gpus(model: Architecture, profile: Profile, gpus: int) -> Layout:
         # A small batch leaves GPUs idle rather than have the model split for no reason.
         return min(fitting, key=lambda f: (-f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, f.ep))
     leanest = min(needs, key=needs.__getitem__)
-    raise InputError(
+    raise NoLayoutFits(
         f"no layout of {gpus} GPUs is likely to fit: the leanest, {leanest}, needs about "
         f"{needs[leanest] / 2**30:.0f} GiB on each, of {usable / 2**30:.0f} that can be used",
         "Set parallel.recompute=full or train.precision=bf16, shorten train.seq_len, train "
@@ -164,8 +172,4 @@ def _best_for_gpus(model: Architecture, profile: Profile, gpus: int) -> Layout:
 
 
 def _gpu_bytes(profile: Profile) -> int:
-    if profile.machine.gpu_memory or not count_gpus():
-        return profile.machine.gpu_memory or _ASSUMED_GPU_BYTES
-    import torch
-
-    return torch.cuda.get_device_properties(0).total_memory  # pyright: ignore
+    return profile.machine.gpu_memory or find_gpus().memory or _ASSUMED_GPU_BYTES

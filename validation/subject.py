@@ -115,5 +115,10 @@ def weight_behind(plan: Plan, name: str) -> Weight:
 
 def recheck_command(model: str, checkpoint: Path, profile: Profile) -> str:
     """Return the command that repeats a verification, with the settings that bear on it."""
-    sections = ("convert.", "verify.", "parallel.", "machine.", "train.layers")
+    sections = (
+        *("convert.", "verify.", "parallel.", "machine.", "train.layers"),
+        # On GPUs, the layout follows from these too.
+        *("train.recipe", "train.precision", "train.seq_len"),
+        *("train.global_batch", "train.micro_batch"),
+    )
     return shlex.join(["megaferry", "verify", model, str(checkpoint), *profile.flags(sections)])

@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -15,10 +16,26 @@ from .running.reference import ReferenceFailure
 from .subject import RECONVERT, Subject
 
 _log = logging.getLogger(__name__)
-# Transformer Engine would multiply fp32 with ten bits of precision, whatever torch is told.
-os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+_TF32 = "NVIDIA_TF32_OVERRIDE"
 
 
+@contextmanager
+def _in_full_precision() -> Generator[None]:
+    """Keep Transformer Engine from multiplying fp32 with ten bits, whatever torch is told.
+
+    Ranks that are started later must not inherit that.
+    """
+    before, os.environ[_TF32] = os.environ.get(_TF32), "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_TF32]
+        else:
+            os.environ[_TF32] = before
+
+
+@_in_full_precision()
 def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Findings:
     """Check a checkpoint against its source.
 
@@ -48,6 +65,7 @@ def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Fi
     return findings + Findings(provenance=provenance(subject), lossy_steps=subject.lossy_steps)
 
 
+@_in_full_precision()
 def verify_export(subject: Subject) -> Findings:
     """Run the `export` gate: the exported model's logits against the trained checkpoint's."""
     subject.source.check()

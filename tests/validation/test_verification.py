@@ -1,6 +1,7 @@
 """The gates never cry wolf, and each can fail."""
 
 import json
+import os
 import pickle
 
 import pytest
@@ -10,7 +11,8 @@ import yaml
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.model import layers
 from megaferry.profiles import load_profile
-from megaferry.validation.gates import logits, tokenizer
+from megaferry.validation.gates import logits, parallel, tokenizer
+from megaferry.validation.verification import verify
 from quantize import to_fp8, to_mxfp4
 from tiny import FAMILIES, add_tokenizer, edit_tensors, save_multimodal, save_tiny
 from verifying import first_case, gate, statuses, subject_of, verified
@@ -218,6 +220,42 @@ def test_tokenizer_gate_names_what_changed(file, old, new, aspect, tmp_path):
 )
 def test_parallel_gate_passes_on_real_ranks(family, layout, tmp_path):
     assert_passes(verified(*imported(tmp_path, family), layout), ["parallel"])
+
+
+#: Room for the tiny model's training state only if it is split over both GPUs.
+SMALL_GPUS = ("machine.gpus=2", "machine.gpu_memory=2MB", "train.global_batch=1")
+
+
+def test_parallel_gate_checks_a_layout_that_was_chosen_automatically(tmp_path):
+    evidence = verified(*imported(tmp_path), *SMALL_GPUS)
+    assert_passes(evidence, ["parallel"])
+    assert gate(evidence, "parallel").metrics["tp"] == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        (["machine.gpus=2"], "holds the whole model"),
+        ([*SMALL_GPUS, "machine.gpu_memory=1KB"], "none could train it"),
+        (["parallel.tp=2", "verify.memory=1GB"], "do not fit this machine"),
+    ],
+)
+def test_parallel_gate_says_why_it_cannot_run(tmp_path, settings, reason):
+    (skipped,) = parallel.check(subject_of(*imported(tmp_path), *settings)).gates
+    assert skipped.status == "skipped"
+    assert reason in skipped.reason
+
+
+@pytest.mark.parametrize("before", [None, "1"])
+def test_tf32_is_off_in_the_gates_and_as_before_for_the_ranks(tmp_path, monkeypatch, before):
+    def stop(_gate):
+        raise InterruptedError(os.environ["NVIDIA_TF32_OVERRIDE"])
+
+    if before:
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", before)
+    with pytest.raises(InterruptedError, match="0"):
+        verify(subject_of(*imported(tmp_path)), stop)
+    assert os.environ.get("NVIDIA_TF32_OVERRIDE") == before
 
 
 @pytest.mark.gpu

@@ -2,13 +2,14 @@
 
 import shutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from ...training.job import choose_layout
+from ...bridge.layouts import Layout
 from ...training.launcher import launch
+from ...training.layout import NoLayoutFits, layout_to_check
 from ..evidence import Command, Findings, Location, judged, now, skipped, within
 from ..running import memory, sharded
 from ..running.probes import make_probes
@@ -16,22 +17,18 @@ from ..running.reference import open_reference
 from ..running.trace import OUTPUT, Expectation
 from ..subject import Subject
 
+#: What a rank's process holds beside its part of the model.
+_RANK_BYTES = 600 << 20
+
 
 def check(subject: Subject) -> Findings:
     """Run real ranks, each loading its own slices, and compare their logits with the reference."""
-    given = subject.profile.parallel
-    if given.tp * given.pp * given.cp * given.ep == 1:
-        return skipped("parallel", "every rank of this layout holds the whole model")
-    layout = choose_layout(subject.source.config.architecture, subject.profile)
-    # Replicas add nothing, beyond those that share the experts out.
-    layout = replace(layout, dp=min(layout.dp, layout.ep))
-    on_cpu = not torch.cuda.is_available()
-    if not on_cpu and layout.ranks > torch.cuda.device_count():
-        return skipped("parallel", f"its {layout.ranks} ranks need more GPUs than this machine has")
-    if on_cpu and memory.needed(subject, memory.FORWARD * layout.dp * layout.cp) > memory.available(
-        subject
-    ):
-        return skipped("parallel", "the ranks' parts of the model do not fit this machine in fp32")
+    try:
+        layout = layout_to_check(subject.source.config.architecture, subject.profile)
+    except NoLayoutFits:
+        return skipped("parallel", "no layout was given, and none could train it on these GPUs")
+    if obstacle := _obstacle(subject, layout):
+        return skipped("parallel", obstacle)
 
     probe = make_probes(subject)[0][0]
     unit = 2 * layout.cp * layout.tp
@@ -66,3 +63,17 @@ def check(subject: Subject) -> Findings:
     return judged("parallel", cases, metrics, {"max_abs_diff": limit}) + Findings(
         commands=[command]
     )
+
+
+def _obstacle(subject: Subject, layout: Layout) -> str | None:
+    if layout.ranks == 1:
+        return "every rank of this layout holds the whole model"
+    whole = memory.needed(subject, memory.FORWARD)
+    if not torch.cuda.is_available():
+        needed = whole * layout.dp * layout.cp + layout.ranks * _RANK_BYTES
+    elif layout.ranks > torch.cuda.device_count():
+        return f"{layout} needs more GPUs than this machine has"
+    else:
+        needed = whole / (layout.tp * layout.pp)
+    fits = needed <= memory.available(subject)
+    return None if fits else f"the ranks of {layout} do not fit this machine in fp32"
