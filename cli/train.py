@@ -43,7 +43,12 @@ def train(
 
         reporter.doing("checking the settings and the data")
         job = preflight_training(
-            model, str(out) if out else None, profiles or (), overrides or (), force=force
+            model,
+            str(out) if out else None,
+            profiles or (),
+            overrides or (),
+            force=force,
+            launches=not prepare,
         )
         if prepare:
             _present_prepared(job.prepare(), result)

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..bridge import hub
 from ..bridge.source import Source, preview_source, read_config
 from ..profiles.errors import InputError
+from ..profiles.home import home
 from ..profiles.loading import load_profile
 from ..profiles.settings import Profile
+from ..training.checkpoints import iteration
+from ..training.placement import check_placement
 from .run_folder import RunFolder, key
 from .training_checks import check_resumable, checked, run_folder, target_of, training_key
 
@@ -34,7 +38,7 @@ class Migration:
 def preflight(
     model: str, out: str | None, profiles: Sequence[str], overrides: Sequence[str], *, force: bool
 ) -> Migration:
-    """Check the settings, the config, the tensor headers, the layout and the destination.
+    """Check the settings, this machine, the config, the tensor headers and the destination.
 
     Raises:
         InputError: One of them is bad. Nothing has been written.
@@ -43,6 +47,14 @@ def preflight(
     profile = load_profile(profiles, overrides)
     if profile.train.backend == "fsdp2":
         raise InputError("train.backend=fsdp2 has nothing to migrate", "Use `megaferry train`.")
+    check_launchable(profile, out)
+    migration = check_migration(model, out, profile, force=force)
+    check_launchable(profile, migration.folder.path)
+    return migration
+
+
+def check_migration(model: str, out: str | None, profile: Profile, *, force: bool) -> Migration:
+    """Check all that does not depend on where the ranks are started."""
     location = hub.locate(model)
     profile = checked(read_config(location, profile.convert).architecture, profile)
     if profile.train.init == "random":
@@ -65,3 +77,13 @@ def preflight(
     folder.check({folder.megatron: imported}, sources=[location.folder], force=force)
     check_resumable(folder, profile, force=force)
     return Migration(location, profile, folder, imported, trained)
+
+
+def check_launchable(profile: Profile, out: str | Path | None) -> None:
+    """Refuse a job whose ranks cannot be started from here, unless no training may be left.
+
+    A default run folder's name follows from the model's files. Until then, it may be any.
+    """
+    folders = [Path(out)] if out else (home() / "runs").glob("*")
+    if not any(iteration(RunFolder(f).trained, profile.train.steps).is_dir() for f in folders):
+        check_placement(profile)

@@ -19,7 +19,7 @@ from ..training.fsdp import planning
 from ..training.job import Job
 from ..training.start import plan_random
 from ..validation.evidence import Findings
-from .preflight import Migration, preflight
+from .preflight import Migration, check_launchable, check_migration
 from .run_folder import RunFolder, key
 from .training_checks import (
     check_resumable,
@@ -122,14 +122,26 @@ def preflight_training(
     overrides: Sequence[str],
     *,
     force: bool,
+    launches: bool = True,
 ) -> TrainingJob:
     """Check the settings, the layout, the data and the destination.
+
+    Without `launches`, someone else is to start the ranks, so this machine need not be able to.
 
     Raises:
         InputError: One of them is bad. Nothing has been written.
         EnvironmentFailure: The Hub cannot be reached.
     """
     profile = load_profile(profiles, overrides)
+    if launches:
+        check_launchable(profile, out)
+    job = _preflight(model, out, profile, force=force)
+    if launches:
+        check_launchable(profile, job.folder.path)
+    return job
+
+
+def _preflight(model: str | None, out: str | None, profile: Profile, *, force: bool) -> TrainingJob:
     if planning.uses_plugins(profile):
         if model:
             raise InputError(
@@ -147,7 +159,7 @@ def preflight_training(
     path = Path(model).expanduser()
     is_checkpoint = path.is_dir() and not (path / hub.CONFIG).exists()
     if profile.train.init == "pretrained" and not is_checkpoint:
-        return job_of(preflight(model, out, profiles, overrides, force=force), force=force)
+        return job_of(check_migration(model, out, profile, force=force), force=force)
 
     if is_checkpoint:
         if profile.train.init == "random":

@@ -13,7 +13,7 @@ from ..bridge.layouts import Layout
 from ..profiles.errors import InputError, listed
 from ..profiles.settings import Profile
 from .data.sources import Prepared, missing_sources
-from .layout import choose_layout, gpus_per_node, layout_problems, micro_batch
+from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems, micro_batch
 from .overrides import override_problems
 
 __all__ = ["Job", "check_training", "choose_layout", "uses_engine", "with_defaults"]
@@ -112,7 +112,7 @@ def check_training(model: Architecture, profile: Profile) -> Layout:
         needs["train.balancing_loss"] = "a mixture of experts"
     problems = [
         *layout_problems(model, profile, layout),
-        *_recipe_problems(model, profile),
+        *_recipe_problems(model, profile, layout),
         *common_problems(profile, layout),
         *idle_settings(profile, needs),
         *override_problems(model, profile.megatron),
@@ -129,12 +129,15 @@ def _against_engine(profile: Profile) -> Iterator[str]:
         yield "there is no GPU"
 
 
-def _recipe_problems(model: Architecture, profile: Profile) -> Iterator[str]:
+def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
     train = profile.train
     if (asked := engine_setting(profile)) and (reasons := " and ".join(_against_engine(profile))):
         yield f"{asked} needs Transformer Engine, but {reasons}"
     if train.precision == "fp8" and train.layers == "local":
         yield "train.precision=fp8 needs Transformer Engine, which train.layers=local rules out"
+    multiple = 8 * layout.cp * (layout.tp if is_sequence_parallel(model, profile, layout) else 1)
+    if train.precision == "fp8" and micro_batch(profile, layout) * train.seq_len % multiple:
+        yield f"train.precision=fp8 needs train.seq_len to be a multiple of {multiple}"
     if train.seq_len > model.max_sequence_length:
         yield f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"
     if train.adapts and (train.add_tokens or train.init == "random"):

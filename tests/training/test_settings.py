@@ -73,6 +73,7 @@ def test_two_kv_heads_at_tp_4_are_refused_with_the_layouts_that_fit(bench):
         ({"parallel.sequence": True}, "needs parallel.tp"),
         ({"parallel.tp": 2, "machine.gpus": 1}, "needs 2 GPUs"),
         ({"train.precision": "fp8"}, "fp8 needs Transformer Engine, but .*no GPU"),
+        ({"train.precision": "fp8", "train.seq_len": 33}, "seq_len to be a multiple of 8"),
         ({"train.layers": "te"}, "te needs Transformer Engine"),
         ({"train.seq_len": 257}, "exceeds the model's 256"),
         ({"train.recipe": "lora", "train.add_tokens": "<a>"}, "would freeze new embeddings"),

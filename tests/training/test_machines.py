@@ -1,0 +1,188 @@
+"""What a machine has and lacks: Transformer Engine, Apex, a C compiler, CUDA, a scheduler."""
+
+import json
+import os
+import sys
+from importlib.metadata import requires
+
+import pytest
+from packaging.requirements import Requirement
+from workbench import Case, apart, plain_loop
+
+import engine
+from commands import megaferry
+from megaferry.bridge import hub
+from megaferry.profiles import InputError
+from megaferry.tasks import doctor
+from megaferry.tasks.preflight import preflight
+from megaferry.tasks.training_job import preflight_training
+from megaferry.training import devices
+from megaferry.training.checkpoints import iteration
+from megaferry.training.job import Job
+
+HAS_GPU = "import torch; torch.cuda.is_available = lambda: True\n"
+
+
+def python(code, *arguments, **environment):
+    ran = megaferry(*arguments, program=[sys.executable, "-c", code], **environment)
+    assert ran.status == 0, ran.stderr
+    return json.loads(ran.stdout.splitlines()[-1])
+
+
+@pytest.fixture
+def apex(tmp_path):
+    """A folder with an Apex that was built for another torch."""
+    (tmp_path / "site/apex").mkdir(parents=True)
+    (tmp_path / "site/apex/__init__.py").write_text("raise OSError('undefined symbol')")
+    return tmp_path / "site"
+
+
+@pytest.mark.parametrize(
+    "installed", [engine.prepared, pytest.param(engine.as_published, marks=pytest.mark.slow)]
+)
+def test_a_cpu_migrates_with_transformer_engine_and_apex_installed(
+    bench, tmp_path, apex, installed
+):
+    settings = bench.profile({"train.recipe": "lora", "parallel.dp": 1}).flags()
+    ran = megaferry(
+        *("migrate", bench.source("llama"), "--out", tmp_path / "run", "--json", *settings),
+        PYTHONPATH=os.pathsep.join([str(installed()), str(apex)]),
+    )
+    assert ran.status == 0, ran.stderr
+    assert ran.json["provenance"]["transformer-engine"]
+    assert "Transformer Engine" not in ran.stderr
+    job = Job.read(tmp_path / "run/.megaferry/training")
+    first = plain_loop(bench.transformers_model("llama"), job)[0]
+    assert apart(ran.json["train"]["losses"][:1], [first]) < 1e-5
+
+
+def test_a_gpu_machine_with_a_broken_engine_and_no_compiler_gets_a_megatron_that_works(apex):
+    code = """
+import json
+from megaferry.bridge import extensions
+extensions.hide_unusable()
+torch.cuda.is_available = lambda: False
+from megaferry.bridge.model.build import adapt_megatron, multi_latent_attention as latent
+torch.cuda.is_available = lambda: True
+found = {"problem": extensions.engine_problem()}
+for compiler in ("sh", "no-such-compiler"):
+    extensions.os.environ["CC"] = compiler
+    adapt_megatron()
+    found[compiler] = torch._dynamo.config.disable
+found["latent"] = isinstance(torch.ones(1), latent.QuantizedTensor)
+print(json.dumps(found))
+"""
+    paths = os.pathsep.join([str(engine.as_published()), str(apex)])
+    found = python(HAS_GPU + code, PYTHONPATH=paths)
+    assert found.pop("problem").startswith("it does not import: RuntimeError: Found empty")
+    assert found == {"sh": False, "no-such-compiler": True, "latent": False}
+
+
+@pytest.mark.slow
+def test_a_rank_that_lacks_the_engine_it_was_asked_for_says_so(bench, monkeypatch):
+    monkeypatch.setattr("megaferry.training.job._against_engine", lambda _: ())
+    with pytest.raises(AssertionError, match="layers=te needs Transformer Engine, but it is not"):
+        bench.run(1, {"lacks_engine": Case({"train.layers": "te"})})
+
+
+@pytest.fixture
+def listed_gpu(tmp_path, monkeypatch):
+    """The driver lists a GPU, on which CUDA then really does not start."""
+    (tmp_path / "sitecustomize.py").write_text("import torch; torch.cuda.device_count = lambda: 1")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(devices, "_DRIVER_FILES", [os.devnull])
+    devices.find_gpus.cache_clear()
+    yield
+    devices.find_gpus.cache_clear()
+
+
+def test_a_gpu_on_which_cuda_does_not_start_is_named_and_not_counted(listed_gpu, tmp_path, caplog):
+    with pytest.raises(InputError, match=r"machine\.gpus is 1, and this machine has 0"):
+        preflight("nobody/nothing", str(tmp_path / "run"), ["gpu"], (), force=False)
+    assert "no GPU is used, because CUDA does not start: " in caplog.text
+
+
+def test_with_gpus_the_flows_own_process_never_imports_torch(bench):
+    code = """
+import json, sys
+from pathlib import Path
+from megaferry.bridge import hub
+from megaferry.profiles import Profile
+from megaferry.tasks import verification
+verification.count_gpus = lambda: 1
+found = verification.verify.fn(hub.locate(sys.argv[1]), Path(sys.argv[2]), Profile())
+print(json.dumps([found.holds(("logits", "gradients")), "torch" in sys.modules]))
+"""
+    assert python(code, bench.source("llama"), bench.checkpoint("llama")) == [True, False]
+
+
+@pytest.mark.parametrize("check", [preflight, preflight_training])
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(("profile", "message"), [("slurm", "no sbatch"), ("node", "gpus is 8")])
+def test_a_missing_sbatch_or_gpu_is_found_before_the_model_is_looked_up(
+    tmp_path, monkeypatch, check, named, profile, message
+):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("MEGAFERRY_HOME", str(tmp_path))
+    monkeypatch.delattr(hub, "locate")
+    with pytest.raises(InputError, match=message):
+        check("nobody/nothing", named and str(tmp_path / "run"), [profile], (), force=False)
+
+
+def test_neither_is_needed_to_prepare_a_job_or_to_export_a_finished_one(
+    bench, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", "")
+    flags = bench.profile({"cluster.launcher": "slurm"}).flags()[1::2]
+
+    def check(**options):
+        model = str(bench.checkpoint("llama"))
+        return preflight_training(model, str(tmp_path), (), flags, force=True, **options)
+
+    trained = check(launches=False).folder.trained
+    iteration(trained, 3).mkdir(parents=True)
+    with pytest.raises(InputError, match="no sbatch"):
+        check()
+    iteration(trained, 4).mkdir()
+    assert check().folder.trained == trained
+
+
+def findings(monkeypatch, gpus, **environment):
+    monkeypatch.setattr(doctor, "find_gpus", lambda **_: gpus)
+    monkeypatch.setattr(doctor, "has_engine", lambda: True)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return {finding.name: (finding.status, finding.detail) for finding in doctor.examine()}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "name", "status", "words"),
+    [
+        (devices.Gpus(), "layers", "ok", "left out without a GPU"),
+        (devices.Gpus(problem="CUDA does not start"), "GPU", "failed", "nvidia-smi"),
+        (devices.Gpus(1), "C compiler", "absent", "install gcc"),
+        (devices.Gpus(1), "flash-attn", "absent", "install flash-attn"),
+        (devices.Gpus(1, engine_problem="curand"), "layers", "warning", "--no-build-isolation"),
+    ],
+)
+def test_doctor_names_each_problem_with_its_remedy(monkeypatch, gpus, name, status, words):
+    found = findings(monkeypatch, gpus, CC="no-such-compiler")[name]
+    assert found[0] == status
+    assert words in found[1]
+
+
+def test_doctor_names_a_release_that_was_not_tested(monkeypatch):
+    assert findings(monkeypatch, devices.Gpus())["transformers"][0] == "ok"
+    monkeypatch.setattr(doctor, "version", lambda _: "99.0")
+    status, detail = findings(monkeypatch, devices.Gpus())["transformers"]
+    assert (status, detail[:39]) == ("warning", "99.0 is untested; install 'transformers")
+
+
+def test_what_we_use_private_parts_of_has_an_upper_bound():
+    declared = {r.name: r for r in map(Requirement, requires("megaferry"))}
+    for name in ("megatron-core", "nvidia-resiliency-ext", "torch", "transformers"):
+        assert "<" in {bound.operator for bound in declared[name].specifier}, name
+    harness = Requirement(engine.PACKAGES[0])
+    assert declared[harness.name].specifier.contains(next(iter(harness.specifier)).version)
+    assert not declared[harness.name].specifier.contains("2.19")
