@@ -17,6 +17,7 @@ from ..profiles.home import home
 from ..profiles.secrets import redacted
 from ..profiles.text import size
 from ..training.devices import find_gpus
+from ..training.diagnosis import nvrx_problems, slurm_problems
 from .embedded import configure, has_prefect_server, make_home
 from .store import Store, reason_of, tracking_uri
 
@@ -43,7 +44,9 @@ class Finding:
 
 def examine() -> list[Finding]:
     """Look at the packages, the devices, the home and the servers that are configured."""
-    return [*_packages(), *_machine(), *_gpus(), *_places()]
+    problems = (*nvrx_problems(), *slurm_problems())
+    launching = (Finding(problem.name, problem.status, problem.detail) for problem in problems)
+    return [*_packages(), *_machine(), *_gpus(), *launching, *_places()]
 
 
 def _packages() -> Iterator[Finding]:

@@ -27,8 +27,8 @@ from .spec import ACTIVATIONS, block_spec
 def adapt_megatron() -> None:
     """Make Megatron-Core run with whatever this machine has and lacks."""
     # It passes this to `isinstance` even without Transformer Engine, when it is `None`.
-    if not isinstance(multi_latent_attention.QuantizedTensor, type):
-        vars(multi_latent_attention)["QuantizedTensor"] = type("QuantizedTensor", (), {})
+    latent: Any = multi_latent_attention
+    latent.QuantizedTensor = latent.QuantizedTensor or type("QuantizedTensor", (), {})
     # `@jit_fuser` is torch.compile, which needs a compiler, and on a CPU costs minutes.
     if not (torch.cuda.is_available() and has_compiler()):
         torch._dynamo.config.disable = True

@@ -151,6 +151,8 @@ def test_neither_is_needed_to_prepare_a_job_or_to_export_a_finished_one(
 def findings(monkeypatch, gpus, **environment):
     monkeypatch.setattr(doctor, "find_gpus", lambda **_: gpus)
     monkeypatch.setattr(doctor, "has_engine", lambda: True)
+    monkeypatch.setattr(doctor, "nvrx_problems", tuple)  # It imports torch in another process.
+    monkeypatch.setenv("PATH", "")
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     return {finding.name: (finding.status, finding.detail) for finding in doctor.examine()}

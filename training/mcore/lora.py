@@ -40,7 +40,8 @@ class Adapter(nn.Module):
         # In a tuple, so that the frozen linear does not become a part of this module.
         self._holder, self._names = (linear,), [module.name for module in modules]
         self._scale, self._dropout = lora.alpha / lora.rank, lora.dropout
-        self._cut, self._group = _cut_of(linear), parallel_state.get_tensor_model_parallel_group()
+        self._cut = _cut_of(linear)
+        self._group: Any = parallel_state.get_tensor_model_parallel_group()
         self._by_sequence: bool = linear.config.sequence_parallel
         base: Tensor = linear.weight
         rows, self._columns = self._own_part(weight)
