@@ -11,34 +11,32 @@ from ..profiles.errors import MegaferryError, listed
 from ..training.faults import Fault
 from ..training.isolated import Called, isolated
 from ..validation.evidence import FailedCase, Findings, Location, Owner, judged
-from ..validation.port_record import Port, Probe
+from ..validation.port_record import Claim, Port, Probe
 from ..validation.training import command_of
 from . import knowledge
+from .contracts import CONTRACTS, Trial
 from .reading import read_script
 from .risks import risks
 from .spec import Named
 from .subject import Subject, noted_checks
 from .untouched import logged_hashes, tree_digest
 
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+_TRIAL_SECONDS = 600
+
 
 def check_knowledge(subject: Subject, folder: Path) -> Findings:
-    """Probe the entry points, state what is known, and check each claim against what it cites."""
+    """Probe the entry points, try the contracts, and check each claim against what it cites."""
     spec = subject.spec
     script = read_script(spec.source_repo_path / Named.of(spec.source_entrypoints.train).file)
     called = _call(subject, folder, partial(_run, "probing.probe", "probe", spec))
     outcome = called.outcome
     probe = outcome if isinstance(outcome, Probe) else None
     cases = [] if isinstance(outcome, Probe) else [failed(subject, "knowledge", outcome)]
-    claims = [*knowledge.claims(spec, script, probe)]
+    trials = _try_contracts(folder / "contracts")
+    claims = [*knowledge.claims(spec, script, probe), *knowledge.contract_claims(trials)]
     refuted = [
-        FailedCase(
-            gate="knowledge",
-            owner=claim.owner,
-            location=Location(field=claim.probe),
-            symptom=f"a claim does not check out: {claim.text} But {reason}",
-            fix_actions=["Have the spec name the file that really defines it, and port again."],
-            recheck_command=subject.command("--gate", "knowledge"),
-        )
+        _refuted(subject, claim, reason)
         for claim in claims
         if (reason := knowledge.refutation(claim, probe))
     ]
@@ -103,6 +101,32 @@ def failed(
     )
 
 
+def _try_contracts(folder: Path) -> dict[str, Trial]:
+    """None of the source's code runs here, so none of it can change how the backend behaves."""
+    call = partial(_run, "probing.contracts", "try_contracts")
+    outcome = isolated(call, folder, timeout=_TRIAL_SECONDS, environment=_NO_GPU).outcome
+    if isinstance(outcome, MegaferryError):
+        failure = f"it could not be tried: {outcome.cause}. {outcome.remedy}"
+        return dict.fromkeys(CONTRACTS, Trial(None, failure))
+    return outcome
+
+
+def _refuted(subject: Subject, claim: Claim, reason: str) -> FailedCase:
+    is_ours = claim.about == "contract"
+    return FailedCase(
+        gate="knowledge",
+        owner="environment" if is_ours else claim.owner,
+        location=Location(field=claim.probe),
+        symptom=f"a claim does not check out: {claim.text} But {reason}",
+        fix_actions=[
+            "The source is not at fault. Reinstall megaferry and torch; if it stays, report a bug."
+            if is_ours
+            else "Have the spec name the file that really defines it, and port again."
+        ],
+        recheck_command=subject.command("--gate", "knowledge"),
+    )
+
+
 def _checked(gate: str, subject: Subject, folder: Path, *arguments: object) -> Findings:
     called = _call(subject, folder, partial(_run, "checks", gate, subject, *arguments))
     checks, cases = noted_checks(folder), list[FailedCase]()
@@ -116,7 +140,7 @@ def _checked(gate: str, subject: Subject, folder: Path, *arguments: object) -> F
 def _call(subject: Subject, folder: Path, call: Callable[[], Any]) -> Called[Any]:
     shutil.rmtree(folder, ignore_errors=True)
     timeout = subject.spec.acceptance.timeout
-    return isolated(call, folder, timeout=timeout, environment={"CUDA_VISIBLE_DEVICES": ""})
+    return isolated(call, folder, timeout=timeout, environment=_NO_GPU)
 
 
 def _run(module: str, function: str, *arguments: object) -> Any:

@@ -1,24 +1,17 @@
 """The knowledge gate: what is known of both repositories, and the proof of each claim."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import astuple, is_dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ..bridge.families.registry import BUILT_IN
+from ..training.data.batches import Batch
 from ..validation.port_record import Claim, Line, Part, Probe, Similar
-from .contracts import CONTRACTS, TRAINING
-from .reading import (
-    Registered,
-    Script,
-    definition,
-    forward_arguments,
-    line_of,
-    line_with,
-    plugins_in,
-)
+from .contracts import CONTRACTS, Trial
+from .reading import Registered, Script, definition, line_of, plugins_in
 from .spec import Named, Spec
 from .target import Target
 
@@ -54,13 +47,21 @@ def claims(spec: Spec, script: Script, probe: Probe | None) -> Iterator[Claim]:
         yield _read("config", "ids", text, plugin.line, "register_").model_copy(
             update={"about": "target"}
         )
-    for topic, (owner, text, file, says) in CONTRACTS.items():
-        line = line_with(TRAINING / file, says)
-        yield Claim(about="contract", owner=owner, topic=topic, text=text, line=line, says=says)
+
+
+def contract_claims(trials: Mapping[str, Trial]) -> Iterator[Claim]:
+    """State each of the plugins' contracts, with how its trial went."""
+    for topic, (owner, text) in CONTRACTS.items():
+        line, failure = trials[topic]
+        yield Claim(
+            about="contract", owner=owner, topic=topic, text=text, line=line, failure=failure
+        )
 
 
 def refutation(claim: Claim, probe: Probe | None) -> str | None:
     """Say why a claim does not check out, if it does not."""
+    if claim.failure:
+        return claim.failure
     if not (claim.line or claim.probe):
         return "it cites nothing"
     if line := claim.line:
@@ -85,7 +86,7 @@ def similar(spec: Spec, probe: Probe) -> list[Similar]:
         )
 
     plugins = {p.name: p.arguments for p in other_plugins(spec) if p.kind == "model"}
-    plugins["transformers"] = forward_arguments(TRAINING / "fsdp/causal.py", "CausalLM")
+    plugins["transformers"] = Batch._fields
     cases = [
         scored(name, "plugin", names, probe.model.arguments) for name, names in plugins.items()
     ]

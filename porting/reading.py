@@ -19,12 +19,6 @@ def line_of(file: Path, number: int) -> Line:
     )
 
 
-def line_with(file: Path, text: str) -> Line:
-    """Quote the first line that holds a text, or else the first of all."""
-    lines = enumerate(file.read_bytes().splitlines(), 1)
-    return line_of(file, next((number for number, line in lines if text.encode() in line), 1))
-
-
 def _parsed(file: Path) -> ast.Module | None:
     try:
         return ast.parse(file.read_bytes())
@@ -144,12 +138,6 @@ def plugins_in(folder: Path) -> Iterator[Registered]:
             for node in module.body if file.is_file() and (module := _parsed(file)) else ():
                 if isinstance(node, ast.ClassDef):
                     yield from _registrations(file, node)
-
-
-def forward_arguments(file: Path, name: str) -> tuple[str, ...]:
-    """List the arguments of a class's `forward`."""
-    nodes = (bindings(file) or {}).get(name, ())
-    return tuple(a for node in nodes if isinstance(node, ast.ClassDef) for a in _arguments(node))
 
 
 def _registrations(file: Path, node: ast.ClassDef) -> Iterator[Registered]:

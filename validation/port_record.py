@@ -106,8 +106,9 @@ class Claim(_Record):
     """One thing that is known, with what shows it.
 
     Attributes:
-        line: A line of a file, which holds the word `says`.
+        line: A line of a file, which holds the word `says`. For a contract, that of its trial.
         probe: A dotted name in the probe's record, which has `value`.
+        failure: What went wrong in a contract's trial, if anything did.
     """
 
     about: Literal["source", "target", "contract"]
@@ -118,6 +119,7 @@ class Claim(_Record):
     says: str = ""
     probe: str | None = None
     value: Any = None
+    failure: str | None = None
 
 
 class Similar(_Record):

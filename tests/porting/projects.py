@@ -24,6 +24,7 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
         *("megaferry.porting.probing.probe", "megaferry.porting.checks", "pytest"),
+        "megaferry.training.fsdp.sharding",
         "torch.fx.experimental.symbolic_shapes",  # The first backward pass imports it.
     ]
 )

@@ -209,7 +209,7 @@ def test_fresh_weights_come_from_the_next_adaptation_where_the_loader_copies_the
 def test_a_claim_is_refuted_by_its_line_or_by_the_probe(text):
     found, spec = text.probe(), text.job().subject.spec
     claims = [*knowledge.claims(spec, read_script(text.file("source/train.py")), found)]
-    assert {claim.about for claim in claims} == {"source", "contract"}
+    assert {claim.about for claim in claims} == {"source"}
     assert not any(knowledge.refutation(claim, found) for claim in claims)
     other = found.model_copy(update={"first_loss": 0.0})
     assert [c.probe for c in claims if knowledge.refutation(c, other)] == ["first_loss"]

@@ -8,6 +8,7 @@ import yaml
 from projects import run_command
 
 from commands import files_in, megaferry
+from megaferry.porting.contracts import CONTRACTS
 from megaferry.profiles import InputError
 from megaferry.tasks.porting_job import GATES
 from megaferry.tasks.training_fsdp import export_checked
@@ -32,6 +33,8 @@ def delivered(project):
 def assert_proven(evidence):
     gates = {gate["name"]: gate for gate in evidence["gates"]}
     assert {name: gate["status"] for name, gate in gates.items()} == dict.fromkeys(GATES, "passed")
+    tried = [claim for claim in evidence["port"]["claims"] if claim["about"] == "contract"]
+    assert [claim["topic"] for claim in tried] == [*CONTRACTS]
     parity = gates["parity"]["metrics"]
     assert (parity["ranks"], parity["steps"]) == (2, 5)
     assert max(parity["loss_error"], parity["gradient_error"]) < 1e-5
