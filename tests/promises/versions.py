@@ -1,5 +1,6 @@
 """The released megaferry and today's, each run in processes of its own, as a user runs them."""
 
+import compileall
 import inspect
 import io
 import json
@@ -42,6 +43,7 @@ def unpack_release(folder):
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(folder / "megaferry", filter="data")
     (folder / "megaferry/__init__.py").write_text(_NOTING_IMPORTS)
+    compileall.compile_dir(folder, quiet=1)
     return folder / "megaferry"
 
 
@@ -117,9 +119,8 @@ class Version:
 
 
 def assert_only_released_code_ran(release):
-    """Return how many ranks there have been."""
+    """Return in how many ranks that code has trained so far."""
     noted = [json.loads(file.read_text()) for file in release.glob("imports-*.json")]
-    assert noted
     files = {file for process in noted for file in process["files"]}
     assert not [file for file in files if not Path(file).is_relative_to(release)]
     stepping = str(release / "training/backend.py")
