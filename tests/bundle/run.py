@@ -26,8 +26,9 @@ BUNDLE = Path(__file__).absolute().parent
 ROOT = BUNDLE.parents[1]
 TESTS = "tests/training/test_gpu.py"
 PYTEST = ["-m", "pytest", "-p", "outcomes", "-p", "no:faulthandler", "-p", "no:cacheprovider"]
-#: A random model of a published shape, the tokens of a sequence, the sequences, and the steps.
-ON_GPU, ON_CPU = ("llama-3.2-1b", 2048, 8, 12), ("smollm2-135m", 32, 2, 3)
+#: The benchmark's model and settings. Most CPUs would take minutes for one step in bf16.
+ON_GPU = "llama-3.2-1b --profile gpu --set train.seq_len=2048 --set train.global_batch=8"
+ON_CPU = "smollm2-135m --set machine.gpus=0 --set train.seq_len=32 --set train.steps=3"
 #: Shares of the time: when the tests make way for the benchmark, and when that is ended.
 TESTS_END, BENCHMARK_END = 0.70, 0.95
 #: Shares after which one test, and one job of its ranks, count as hung.
@@ -101,7 +102,7 @@ class Bundle:
         versions = self.report["versions"]
         versions["megaferry"] = project["project"]["version"]
         for found in distributions(path=[str(self._site), *sys.path]):
-            versions.setdefault(found.name.lower().replace("_", "-"), found.version)
+            versions.setdefault(str(found.name).lower().replace("_", "-"), found.version)
 
     def _find_device(self):
         status, output, log = self._python("device", ["-c", DEVICES], TESTS_END)
@@ -144,16 +145,9 @@ class Bundle:
         print(f"{time.monotonic() - self._started:4.0f} s: {group} has ended", flush=True)
 
     def _benchmark(self):
-        shape, length, batch, steps = ON_CPU if self._rehearsal else ON_GPU
-        settings = [
-            f"train.seq_len={length}",
-            f"train.global_batch={batch}",
-            f"train.steps={steps}",
-        ]
-        settings += ["train.precision=bf16", f"machine.gpus={0 if self._rehearsal else 1}"]
-        command = ["benchmarks/training.py", "--random", shape, *(f"--set={s}" for s in settings)]
-        status, output, log = self._python("benchmark", command, BENCHMARK_END)
-        found = self.report["benchmark"] = {"outcome": "failed", "command": " ".join(command)}
+        command = f"benchmarks/training.py --random {ON_CPU if self._rehearsal else ON_GPU}"
+        status, output, log = self._python("benchmark", command.split(), BENCHMARK_END)
+        found = self.report["benchmark"] = {"outcome": "failed", "command": command}
         with suppress(ValueError):
             # JSON has no NaN.
             found["figures"] = json.loads(output, parse_constant=str)
