@@ -219,7 +219,9 @@ class Bundle:
 
 
 def _ending(status):
-    return "the time ran out" if status is None else f"its process ended with status {status}"
+    if status is None:
+        return "the time ran out, or the run was interrupted"
+    return f"its process ended with status {status}"
 
 
 def main():
