@@ -127,7 +127,7 @@ def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoin
 def _read_tiled(folder: Path) -> torch_dist.Contents:
     contents = torch_dist.read_folder(folder)
     for key, tensor in contents.tensors.items():
-        # An optimizer's state may have gaps, and is never read.
+        # Another trainer's optimizer may have gaps. Our own is checked when a run resumes.
         if "optimizer." not in key:
             torch_dist.check_tiled(key, tensor, folder)
     return contents

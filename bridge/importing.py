@@ -10,22 +10,23 @@ from pathlib import Path
 from ..profiles.errors import InputError
 from ..profiles.settings import Convert
 from . import hub, record, run_config
+from .architecture import Architecture
 from .boxes import Box, point, split, whole
 from .conversion import Conversion, Piece, Shard, batches, shard_bytes
 from .formats import torch_dist, torch_file
 from .formats.chunks import chunk_bytes, chunk_info
-from .formats.torch_dist import Span
+from .formats.torch_dist import Chunks, Span
 from .plan import Plan
 from .source import Source, assets_of, open_source, preview_source
 from .staging import Staging, check_apart, check_destination, staging_folder
-from .tensors import TensorInfo, TensorStore, main_dtype
-from .weights import extra_state_keys
+from .tensors import TensorStore, main_dtype
+from .weights import extra_state_keys, weights_of
 
 TRACKER = "latest_checkpointed_iteration.txt"
 # Megatron-LM loads this iteration without asking for an optimizer or --finetune.
 RELEASE = "release"
 # Far below the 4 GiB of a plain zip. Megatron reads whole chunks, so small ones load leaner too.
-_CHUNK_BYTES = 64 << 20
+CHUNK_BYTES = 64 << 20
 _ITEMS_FILE = "__0_items.distcp"
 _COMMON_STATE = {
     "checkpoint_version": 3.0,
@@ -62,19 +63,14 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
 
     weights = _Folder(RELEASE)
     weights.add(view, _weight_chunks(plan))
-    weights.chunks |= {alias: weights.chunks[key] for alias, key in plan.aliases.items()}
-    common = torch_file.saved([_COMMON_STATE])
-    files = weights.files({torch_dist.COMMON_STATE: common}, extra_state_keys(model))
-    files[f"{RELEASE}/metadata.json"] = torch_dist.BACKEND
-    # Older versions of Megatron-Core look for the common state here.
-    files[f"{RELEASE}/common.pt"] = torch_file.saved(_COMMON_STATE)
+    files = weights.within(index_files(weights.chunks, model, iteration=0))
     files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
 
     carried = _Folder(f"{RELEASE}/{record.CARRIED}")
     if plan.carried:
         shapes = {name: source.store.tensors[name].shape for name in plan.carried}
         carried.add(source.store, ((name, whole(shape)) for name, shape in shapes.items()))
-        files |= carried.files({}, [])
+        files |= carried.within(_listing(carried.chunks, {}, []))
 
     assets = assets_of(source.location, source.config)
     origin = record.Record(
@@ -93,6 +89,34 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     return Conversion(Staging(destination, job), shards, files, source.lossy_steps)
 
 
+def index_files(chunks: Chunks, model: Architecture, iteration: int) -> dict[str, bytes]:
+    """Return the files that make written chunks a checkpoint, for either kind of layers.
+
+    Transformer Engine's keys point at the same bytes as the local layers'.
+    """
+    aliases = {weight.alias: chunks[weight.key] for weight in weights_of(model) if weight.alias}
+    common = _COMMON_STATE | {"iteration": iteration}
+    items = {torch_dist.COMMON_STATE: torch_file.saved([common])}
+    return _listing(chunks | aliases, items, extra_state_keys(model)) | {
+        "metadata.json": torch_dist.BACKEND,
+        # Older versions of Megatron-Core look for the common state here.
+        "common.pt": torch_file.saved(common),
+    }
+
+
+def _listing(
+    chunks: Chunks, items: Mapping[str, bytes], empty_items: Iterable[str]
+) -> dict[str, bytes]:
+    # All the empty items point at one saved `[None]`.
+    content = torch_file.saved([None])
+    spans = dict.fromkeys(empty_items, Span(_ITEMS_FILE, 0, len(content)))
+    for key, item in items.items():
+        spans[key] = Span(_ITEMS_FILE, len(content), len(item))
+        content += item
+    files = {torch_dist.METADATA: torch_dist.metadata(chunks, spans)}
+    return files | ({_ITEMS_FILE: content} if spans else {})
+
+
 def _weight_chunks(plan: Plan) -> Iterator[tuple[str, Box]]:
     for weight in plan.weights:
         for expert in weight.each_expert():
@@ -105,14 +129,14 @@ class _Folder:
 
     name: str
     shards: list[Shard] = field(default_factory=list[Shard])
-    chunks: dict[str, tuple[TensorInfo, list[tuple[Box, Span]]]] = field(default_factory=lambda: {})
+    chunks: Chunks = field(default_factory=lambda: {})
 
     def add(self, store: TensorStore, boxes: Iterable[tuple[str, Box]]) -> None:
         tensors = store.tensors
         cut = [
             (key, part)
             for key, box in boxes
-            for part in split(box, _CHUNK_BYTES // tensors[key].itemsize)
+            for part in split(box, CHUNK_BYTES // tensors[key].itemsize)
         ]
         total = sum(chunk_bytes(tensors[key], box) for key, box in cut)
         for batch in batches(cut, lambda c: chunk_bytes(tensors[c[0]], c[1]), shard_bytes(total)):
@@ -128,12 +152,5 @@ class _Folder:
                 position += span.length
             self.shards.append(Shard(f"{self.name}/{file}", pieces))
 
-    def files(self, items: Mapping[str, bytes], empty_items: Iterable[str]) -> dict[str, bytes]:
-        # All the empty items point at one saved `[None]`.
-        content = torch_file.saved([None])
-        spans = dict.fromkeys(empty_items, Span(_ITEMS_FILE, 0, len(content)))
-        for key, item in items.items():
-            spans[key] = Span(_ITEMS_FILE, len(content), len(item))
-            content += item
-        files = {f"{self.name}/{torch_dist.METADATA}": torch_dist.metadata(self.chunks, spans)}
-        return files | ({f"{self.name}/{_ITEMS_FILE}": content} if spans else {})
+    def within(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {f"{self.name}/{name}": content for name, content in files.items()}

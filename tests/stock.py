@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from megatron.core import dist_checkpointing
 
-from megaferry.bridge.checkpoint import open_checkpoint
+from megaferry.bridge.checkpoint import iteration_folder, open_checkpoint
 from megaferry.bridge.exporting import find_target
 from megaferry.bridge.model.build import build_chunks, single_rank, transformer_config
 from megaferry.bridge.model.loading import sharded_metadata
@@ -17,13 +17,13 @@ def architecture_of(checkpoint):
     return find_target(open_checkpoint(checkpoint), None, Profile().convert).config.architecture
 
 
-def loaded_model(checkpoint, architecture=None):
+def loaded_model(checkpoint, architecture=None, **overrides):
     architecture = architecture or architecture_of(checkpoint)
-    (model,) = build_chunks(architecture, transformer_config(architecture, torch.float32))
+    config = transformer_config(architecture, torch.float32, overrides)
+    (model,) = build_chunks(architecture, config)
     wanted = model.sharded_state_dict(metadata=sharded_metadata())
-    state = dist_checkpointing.load(
-        wanted, str(Path(checkpoint) / "release"), strict="raise_unexpected"
-    )
+    folder = iteration_folder(Path(checkpoint))
+    state = dist_checkpointing.load(wanted, str(folder), strict="raise_unexpected")
     assert not [
         key
         for key in model.load_state_dict(state, strict=False).missing_keys

@@ -39,6 +39,10 @@ class Span:
     length: int
 
 
+#: Each tensor's header, and where each of its chunks lies.
+type Chunks = dict[str, tuple[TensorInfo, list[tuple[Box, Span]]]]
+
+
 @dataclass(frozen=True)
 class Contents:
     """What a checkpoint's folder holds: tensors, and pickled items such as `_extra_state`."""
@@ -134,9 +138,7 @@ def read_common_state(folder: Path, contents: Contents) -> Any:
     return {}
 
 
-def metadata(
-    tensors: Mapping[str, tuple[TensorInfo, Sequence[tuple[Box, Span]]]], items: Mapping[str, Span]
-) -> bytes:
+def metadata(tensors: Chunks, items: Mapping[str, Span]) -> bytes:
     """Return the `.metadata` for these chunks and items."""
     described: dict[str, Pickled] = {}
     placed: dict[Pickled, Pickled] = {}

@@ -9,7 +9,11 @@ from case_loop import run_cases
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
-from megaferry.training.mcore import backend, feeding, lora, state
+from megaferry.bridge import importing
+from megaferry.training.mcore import backend, feeding, lora, shards, state
+
+#: The size of each block that this case has read from checkpoints, under `count_reads`.
+_READS = []
 
 
 def _attend_across_samples(patch):
@@ -27,8 +31,21 @@ def _mean_of_means(patch):
     patch.setattr(backend, "_forward", forward)
 
 
-#: Planted faults, for the negative controls.
+def _count_reads(patch):
+    sound = shards.read
+
+    def read(*arguments):
+        _READS.append((block := sound(*arguments)).nbytes)
+        return block
+
+    patch.setattr(shards, "read", read)
+
+
+#: Planted faults, for the negative controls, and one probe.
 FAULTS = {
+    "count_reads": _count_reads,
+    "omit_aliases": lambda patch: patch.setattr(importing, "weights_of", lambda _: []),
+    "omit_extra_state": lambda patch: patch.setattr(importing, "extra_state_keys", lambda _: []),
     "attend_across_samples": _attend_across_samples,
     "mean_of_means": _mean_of_means,
     "forget_optimizer": lambda patch: patch.setattr(state.OptimizerState, "load", lambda *_: None),
@@ -38,7 +55,7 @@ FAULTS = {
 
 def _record(trainer, workspace):
     """Keep the first logits of the last stage, and each stage's copy of a tied embedding."""
-    seen = {}
+    seen = {"bytes_read": sum(_READS)}
     chunks = trainer._backend.chunks
     if chunks[-1].post_process:
 
@@ -54,6 +71,7 @@ def _record(trainer, workspace):
 
 
 def _reset():
+    _READS.clear()
     destroy_moe_metrics_tracker()
     parallel_state.destroy_model_parallel()
 

@@ -24,10 +24,11 @@ from torch import Tensor
 from ...bridge import run_config
 from ...bridge.checkpoint import open_checkpoint
 from ...bridge.exporting import find_target
+from ...bridge.importing import CHUNK_BYTES
 from ...bridge.layouts import expert_tp
 from ...bridge.model.build import device, start_parallel_state
-from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.staging import writing
+from ...bridge.tensors import TensorStore
 from .. import adapters, checkpoints
 from ..checkpoints import Progress
 from ..costs import flops_per_token
@@ -38,7 +39,8 @@ from .building import build_model
 from .feeding import MicroBatch, micro_batches
 from .lora import Adapter, add_adapters
 from .saving import Saver
-from .state import OptimizerState, load_weights, model_state, start_added_tokens
+from .shards import Slice, fill, parts_to_write, shards_of
+from .state import OptimizerState, saved_state, start_added_tokens
 
 
 class MegatronBackend:
@@ -60,15 +62,16 @@ class MegatronBackend:
         )
         self._plan = hf_config.plan()
         self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
+        self._saved_plan = replace(hf_config, model=self._model).plan()
         self.flops_per_token = flops_per_token(self._model, profile)
 
         self._built = build_model(self._model, job)
         config, self.chunks = self._built.config, self._built.chunks
         wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
         self._adapters: list[Adapter] = []
-        saved = open_checkpoint(job.output, steps_done) if steps_done else None
-        loader = saved and Loader(saved, replace(hf_config, model=self._model).plan())
-        self._load_weights(loader, hf_config.architecture.vocab_size)
+        resumed = open_checkpoint(job.output, steps_done) if steps_done else None
+        saved = resumed and saved_state(resumed, self._saved_plan)
+        self._load_weights(saved, hf_config.architecture.vocab_size)
 
         self._ddp = configs.ddp_config(profile, layout)
         self._replicas: list[Any] = [DistributedDataParallel(config, self._ddp, m) for m in wrapped]
@@ -83,17 +86,17 @@ class MegatronBackend:
             # torch's AdamW reads it here, and is then several times faster.
             group["fused"] = True
         self._schedule = configs.scheduler(self._optimizer, profile.train)
-        self._state = OptimizerState(self._optimizer, self.chunks, has_master=config.bf16)
-        if loader:
-            self._state.load(loader, steps_done)
-        self._saver = Saver(background=profile.train.background_save)
+        self._state = OptimizerState(self._optimizer)
+        if saved:
+            self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
+        self._saver = Saver(self._model, background=profile.train.background_save)
 
-    def _load_weights(self, saved: Loader | None, known_tokens: int) -> None:
+    def _load_weights(self, saved: TensorStore | None, known_tokens: int) -> None:
         job, train = self._job, self._job.profile.train
         if saved and not train.adapts:
-            saved.fill(saved.slices(self.chunks))
+            fill(shards_of(self.chunks, self._saved_plan), saved)
             return
-        load_weights(self.chunks, self._start, self._plan)
+        fill(shards_of(self.chunks, self._plan), self._start.weights(self._plan))
         for chunk in self.chunks if job.added_tokens else ():
             start_added_tokens(chunk, job.added_tokens, known_tokens)
         if train.adapts:
@@ -102,7 +105,7 @@ class MegatronBackend:
             for chunk in self.chunks:
                 self._adapters += add_adapters(chunk, chosen, lora, dora=dora, seed=train.seed)
         if saved:
-            saved.fill(sharded_tensors([chunk.adapters for chunk in self.chunks]))
+            fill(shards_of([chunk.adapters for chunk in self.chunks], self._plan), saved)
 
     def step(self, batch: Batch, step: int) -> tuple[float, dict[str, float]]:
         """Train on a global batch. Return its mean loss, and other metrics."""
@@ -139,9 +142,9 @@ class MegatronBackend:
             base = origin.source if origin and not origin.trained else None
             files[adapters.CONFIG] = adapters.peft_config(self._plan, profile, base)
         with self._at_rest():
-            state = self._merged(model_state(self.chunks)) | {"optimizer": self._state.to_save()}
             self._saver.write(
-                state | {"checkpoint_version": 3.0, "iteration": progress.step},
+                self._slices_to_write(),
+                progress.step,
                 checkpoints.unfinished(job, progress.step),
                 partial(
                     checkpoints.publish, job, self._start, progress.model_copy(deep=True), files
@@ -152,13 +155,14 @@ class MegatronBackend:
         """Raise the error of a save in the background, after waiting for it or if it has ended."""
         self._saver.finish(wait=wait)
 
-    def _merged(self, state: dict[str, Any]) -> dict[str, Any]:
-        merged = {id(adapter.base): adapter.merged().cpu() for adapter in self._adapters}
-        for chunk in state.values():
-            for name, piece in chunk.items():
-                if id(piece.data) in merged:
-                    chunk[name] = replace(piece, data=merged[id(piece.data)])
-        return state
+    def _slices_to_write(self) -> Iterator[Slice]:
+        """Yield this rank's share of an iteration, merging one weight's adapters at a time."""
+        weights = shards_of(self.chunks, self._saved_plan)
+        adapted = {id(adapter.base): adapter for adapter in self._adapters}
+        for shard, part in parts_to_write([*weights, *self._state.shards(weights)]):
+            # Even for an empty part, because DoRA's merge is a collective of the tensor ranks.
+            data = adapted[id(shard.data)].merged() if id(shard.data) in adapted else shard.data
+            yield from replace(shard, data=data).slices(part, CHUNK_BYTES)
 
     def _seed(self, step: int) -> None:
         """Derive the random state from the step, so that a resumed run needs none to be stored."""

@@ -1,66 +1,61 @@
 """Write an iteration in Megatron's `torch_dist` format, at once or in the background."""
 
-# Megatron-Core is untyped.
-# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-# pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
+# torch.distributed is loosely typed.
+# pyright: reportUnknownMemberType=false
 
-import errno
-from collections.abc import Callable, Generator
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
-from megatron.core.dist_checkpointing.strategies import torch as strategies
-from torch.distributed.checkpoint import state_dict_saver
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
-from ...bridge.staging import writing
+from ...bridge.architecture import Architecture
+from ...bridge.boxes import tiles
+from ...bridge.formats import torch_dist, torch_file
+from ...bridge.formats.chunks import chunk_info, crc32
+from ...bridge.formats.torch_dist import Chunks, Span
+from ...bridge.importing import index_files
+from ...bridge.staging import write_file, writing
+from ...bridge.tensors import TensorInfo
+from .shards import Slice
 
 
-class Saver(strategies.TorchDistSaveShardedStrategy):
-    """Megatron's strategy, split so that the writing can go on beside training.
+class Saver:
+    """Has each rank write its slices to a file of its own, framed and indexed as an import's are.
 
-    Megatron's own background save needs a newer NVRx than many systems can install.
+    torch's writer would hold a copy of every slice until its file is complete.
     """
 
-    def __init__(self, *, background: bool) -> None:
-        super().__init__()
-        self._background = background
+    def __init__(self, model: Architecture, *, background: bool) -> None:
+        self._model, self._background = model, background
         # Its own group, so that its collectives are never mixed with a step's.
         self._group: Any = dist.new_group(backend="gloo")
-        self._staged: Any = None
         self._pending: Future[None] | None = None
 
-    def write(self, state: dict[str, Any], folder: Path, publish: Callable[[], None]) -> None:
-        """Have Megatron check and stage a state, write it, and then call `publish` on rank 0."""
-        with _reporting(folder):
-            dist_checkpointing.save(state, str(folder), self)
-        staged, self._staged = self._staged, None
+    def write(
+        self, slices: Iterable[Slice], step: int, folder: Path, publish: Callable[[], None]
+    ) -> None:
+        """Write every rank's slices, and then call `publish` on rank 0."""
+        if not self._background:
+            self._write(slices, step, folder, publish)
+            return
+        copies = deque(piece._replace(data=piece.data.to("cpu", copy=True)) for piece in slices)
         pending = self._pending = Future[None]()
 
         def finish() -> None:
             try:
-                with _reporting(folder):
-                    self._write(staged, folder)
-                    if dist.get_rank() == 0:
-                        publish()
+                self._write(_drained(copies), step, folder, publish)
                 pending.set_result(None)
             except BaseException as error:
                 pending.set_exception(error)
 
-        if self._background:
-            # A daemon, so that a rank which fails does not wait for peers that are gone.
-            Thread(target=finish, name="checkpoint", daemon=True).start()
-        else:
-            finish()
-            self.finish(wait=True)
+        # A daemon, so that a rank which fails does not wait for peers that are gone.
+        Thread(target=finish, name="checkpoint", daemon=True).start()
 
     def finish(self, *, wait: bool) -> None:
         """Raise the error of the last write, after waiting for it or if it has ended."""
@@ -68,32 +63,49 @@ class Saver(strategies.TorchDistSaveShardedStrategy):
             pending, self._pending = self._pending, None
             pending.result()
 
-    def save(self, sharded_state_dict: Any, checkpoint_dir: Path) -> None:
-        """Keep the state that Megatron would write now, copied if training is to go on."""
-        for piece in nested_values(sharded_state_dict) if self._background else ():
-            if isinstance(piece, ShardedTensor) and is_main_replica(piece.replica_id):
-                piece.data = piece.data.detach().to("cpu", copy=True)  # pyright: ignore[reportOptionalMemberAccess]
-        by_key = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)[0]
-        self._staged = strategies.mcore_to_pyt_state_dict(by_key, False)
-
-    def _write(self, staged: Any, folder: Path) -> None:
-        planner = strategies.MCoreSavePlanner(
-            dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
-        )
-        writer = FileSystemWriter(folder)
-        state_dict_saver.save(
-            staged, storage_writer=writer, planner=planner, process_group=self._group
-        )
+    def _write(
+        self, slices: Iterable[Slice], step: int, folder: Path, publish: Callable[[], None]
+    ) -> None:
+        rank = dist.get_rank()
+        with writing(folder.parent):
+            own = _write_chunks(slices, folder / f"__{rank}_0.distcp")
+            written: Any = [None] * dist.get_world_size() if rank == 0 else None
+            dist.gather_object(own, written, dst=0, group=self._group)
+            if rank == 0:
+                for name, content in index_files(_joined(written), self._model, step).items():
+                    write_file(folder / name, content)
+                publish()
 
 
-@contextmanager
-def _reporting(folder: Path) -> Generator[None]:
-    with writing(folder.parent):
-        try:
-            yield
-        except CheckpointException as error:  # It wraps the errors of all ranks.
-            cause = next(iter(error.failures.values()))[0]
-            # torch's zip writer reports a failed write as a wrong position in the file.
-            if "unexpected pos" in str(cause) or "file write failed" in str(cause):
-                raise OSError(errno.ENOSPC, "the disk is full, or the file too large") from error
-            raise cause from error
+def _drained(copies: deque[Slice]) -> Iterator[Slice]:
+    """Let go of each copy as it is written."""
+    while copies:
+        yield copies.popleft()
+
+
+def _write_chunks(slices: Iterable[Slice], path: Path) -> Chunks:
+    chunks: Chunks = {}
+    with path.open("wb") as file:
+        for key, shape, box, data in slices:
+            info = TensorInfo(str(data.dtype).removeprefix("torch."), shape)
+            payload = data.cpu().view(torch.uint8).numpy().data
+            label, start = torch_dist.label(key, box), file.tell()
+            head, tail = torch_file.frame(label, chunk_info(info, box), crc32(payload, 0))
+            file.writelines((head, payload, tail))
+            span = Span(path.name, start, file.tell() - start)
+            chunks.setdefault(key, (info, []))[1].append((box, span))
+        file.flush()
+        os.fsync(file.fileno())
+    return chunks
+
+
+def _joined(written: Iterable[Chunks]) -> Chunks:
+    """Put the ranks' chunks together, and check that they make up each tensor."""
+    joined: Chunks = {}
+    for chunks in written:
+        for key, (info, placed) in chunks.items():
+            joined.setdefault(key, (info, []))[1].extend(placed)
+    for key, (info, placed) in joined.items():
+        if not tiles((box for box, _ in placed), info.shape):
+            raise RuntimeError(f"the ranks' slices of {key} leave gaps or overlap")
+    return joined

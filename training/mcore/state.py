@@ -4,34 +4,37 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from ...bridge.checkpoint import Checkpoint
-from ...bridge.model.live import fill_from_store
-from ...bridge.model.loading import Loader, sharded_metadata, sharded_tensors
+from ...bridge.formats.chunks import ChunkStore
+from ...bridge.formats.torch_dist import check_tiled
 from ...bridge.plan import Plan
+from ...bridge.restacking import restack
+from ...bridge.tensors import TensorStore
+from .shards import Shard, fill
 
-# The distributed optimizer and the plain one name the master weights differently.
-_MASTER, _PLAIN_MASTER = "optimizer.state.param.", "optimizer.state.fp32_param."
+#: What comes before a weight's key in the keys of its master weight and of its moments.
+_PREFIXES = {name: f"optimizer.state.{name}." for name in ("param", "exp_avg", "exp_avg_sq")}
 
 
-def load_weights(chunks: Sequence[Any], checkpoint: Checkpoint, plan: Plan) -> None:
-    """Fill this rank's chunks. Rows beyond the checkpoint's vocabulary become zero."""
-    if checkpoint.is_legacy:
-        fill_from_store(sharded_tensors(chunks), plan, checkpoint.weights(plan))
-    else:
-        loader = Loader(checkpoint, plan)
-        loader.fill(loader.slices(chunks))
+def saved_state(checkpoint: Checkpoint, plan: Plan) -> TensorStore:
+    """Return an iteration's tensors without padding, under the keys of the local layers."""
+    stored = checkpoint.stored
+    for key, tensor in stored.items():
+        check_tiled(key, tensor, checkpoint.folder)
+    tensors = dict(stored)
+    for prefix in ("", *_PREFIXES.values()):
+        own = {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
+        tensors |= {prefix + key: tensor for key, tensor in restack(own, plan).tensors.items()}
+    return ChunkStore(tensors)
 
 
 @torch.no_grad()
@@ -48,45 +51,33 @@ def start_added_tokens(chunk: Any, added: Sequence[int], known: int) -> None:
         table[torch.isin(tokens, tokens.new_tensor(added))] = (total / known).to(table.dtype)
 
 
-def model_state(chunks: Sequence[Any]) -> dict[str, Any]:
-    """Describe this rank's weights, as Megatron-LM's checkpoints hold them."""
-    metadata = sharded_metadata()
-    return {
-        f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(chunks)
-    }
-
-
 class OptimizerState:
     """Saves and loads tensors alone. The rest follows from the settings, and nothing is unpickled.
 
+    Megatron's own formats either gather the distributed optimizer on every rank, or load only at
+    the same tensor and pipeline layout. So each rank describes its own ranges of the parameters.
+
     Args:
         optimizer: Megatron's, whether distributed or not.
-        chunks: The model that it trains.
-        has_master: Whether its weights are wider than the model's.
     """
 
-    def __init__(self, optimizer: Any, chunks: Sequence[Any], *, has_master: bool) -> None:
+    def __init__(self, optimizer: Any) -> None:
         chained = getattr(optimizer, "chained_optimizers", [optimizer])
         self._parts = [part for part in chained if not part.is_stub_optimizer]
-        self._chunks, self._has_master = chunks, has_master
 
-    def to_save(self) -> list[Any]:
-        """List this rank's slices. In fp32, the master weights are the model's, and left out."""
-        described = (self._describe(part, loading=False) for part in self._parts)
-        slices = [piece for state in described for piece in self._slices(state)]
-        return [piece for piece in slices if piece.key.startswith("optimizer.state.")]
+    def shards(self, weights: Sequence[Shard]) -> Iterator[Shard]:
+        """Yield this rank's state. In fp32, the master weights are the model's, and left out."""
+        for part in self._parts:
+            for weight, master in _masters(part, weights):
+                state = part.optimizer.state[master.data] | {"param": master.data}
+                for name, prefix in _PREFIXES.items():
+                    if name != "param" or weight.data.dtype != master.data.dtype:
+                        yield replace(master, key=prefix + weight.key, data=state[name])
 
-    def load(self, loader: Loader, steps: int) -> None:
-        """Load the state after this many steps."""
+    def load(self, weights: Sequence[Shard], saved: TensorStore, steps: int) -> None:
+        """Load the state of these weights after this many steps."""
         self._count(steps)
-        described = [self._describe(part, loading=True) for part in self._parts]
-        loader.fill([piece for state in described for piece in self._slices(state)])
-        for part, state in zip(self._parts, described, strict=True):
-            if isinstance(part, DistributedOptimizer):
-                filled: Any = dict_list_map_outplace(attrgetter("data"), state["param_state"])
-                part.load_parameter_state_from_fully_reshardable(filled)
-        # Again, because the distributed optimizer has made all its counters one tensor.
-        self._count(steps)
+        fill(list(self.shards(weights)), saved)
 
     def _count(self, steps: int) -> None:
         for part in self._parts:
@@ -100,20 +91,15 @@ class OptimizerState:
                 for parameter in group["params"]:
                     adam.state[parameter]["step"] = parameter.new_tensor(steps)
 
-    def _describe(self, part: Any, *, loading: bool) -> Any:
-        metadata = sharded_metadata() | {
-            "distrib_optim_sharding_type": "fully_reshardable",
-            "checkpoint_version": 3.0,
-        }
-        return part.sharded_state_dict(model_state(self._chunks), loading, metadata=metadata)
 
-    def _slices(self, state: Any) -> list[Any]:
-        """Return views of a description's tensors, under keys that no layout changes."""
-        views: Any = [value for value in nested_values(state) if hasattr(value, "replica_id")]
-        apply_factories(views)
-        master = _MASTER if self._has_master else ""
-        return [
-            replace(piece, key=piece.key.replace(_PLAIN_MASTER, _MASTER).replace(_MASTER, master))
-            for piece in nested_values(views)
-            if isinstance(piece, ShardedTensor)
-        ]
+def _masters(part: Any, weights: Sequence[Shard]) -> Iterator[tuple[Shard, Shard]]:
+    """Yield the weights that an optimizer trains on this rank, each with what Adam updates."""
+    for weight in weights:
+        parameter: Any = weight.data
+        if not isinstance(part, DistributedOptimizer):
+            if (master := getattr(parameter, "main_param", parameter)) in part.optimizer.state:
+                yield weight, replace(weight, data=master)
+        elif parameter in part.model_param_gbuf_map:
+            master = part._get_main_param_and_optimizer_states(parameter)["param"]
+            start = part._get_model_param_range_map(parameter)["param"].start
+            yield weight, replace(weight, data=master, start=start, replicas=None)
