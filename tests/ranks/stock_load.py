@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from megatron.core.dist_checkpointing.core import CheckpointingException
+from transformer_engine.pytorch import LayerNormLinear
 
 from megaferry.bridge.model.build import single_rank
 from megaferry.training.process import as_rank
@@ -19,7 +20,7 @@ def outcome(checkpoint):
         )
     except CheckpointingException as error:
         return str(error)
-    assert type(model.decoder.layers[0].self_attention.linear_proj).__name__.startswith("TE")
+    assert any(isinstance(module, LayerNormLinear) for module in model.modules())
     return logits_of(model)
 
 
