@@ -28,10 +28,6 @@ def real_configs():
     return folder
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "group(name): GPU tests that share a process and its ranks")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.environ.get("MEGAFERRY_REHEARSAL"):
         import torch

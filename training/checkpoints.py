@@ -101,11 +101,13 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
             f"cannot resume from {saved[-1]}: {path.name} is missing, damaged or of another format",
             "Move that folder away to resume from the one before it, or give another --out.",
         ) from error
-    compared = identity | {key: None for key in progress.identity if key.startswith(PASSED_ON)}
+    # A setting that is newer than the run had its default.
+    stored = Profile().flat() | progress.identity
+    compared = identity | {key: None for key in stored if key.startswith(PASSED_ON)}
     changed = [
-        f"{key} was {progress.identity.get(key)}, and is now {identity.get(key)}"
+        f"{key} was {stored.get(key)}, and is now {identity.get(key)}"
         for key in compared
-        if progress.identity.get(key) != identity.get(key)
+        if stored.get(key) != identity.get(key)
     ]
     if progress.step > profile.train.steps:
         changed.append(f"it has done {progress.step} steps, more than train.steps")

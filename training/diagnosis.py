@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Literal
 
@@ -15,8 +14,6 @@ from .layout import count_gpus
 from .slurm import COMMANDS, last_line, run_slurm
 from .torchrun import FT_LAUNCHER
 
-#: The first and the last series of NVRx that the tests have run on.
-_TESTED_NVRX = (0, 4), (0, 7)
 _SLURM_SECONDS = 20
 # Less than this rarely lets a large model finish its step and save.
 _SHORT_KILL_WAIT_SECONDS = 60
@@ -35,11 +32,7 @@ def nvrx_problems() -> Iterator[Problem]:
     """Look at NVRx, if it is installed. This imports torch in another process."""
     if not find_spec("nvidia_resiliency_ext"):
         return
-    release = version("nvidia-resiliency-ext")
-    series = tuple(map(int, re.findall(r"\d+", release)[:2]))
-    remedy = "pip install 'nvidia-resiliency-ext>=0.4.1,<0.8'"
-    if not _TESTED_NVRX[0] <= series <= _TESTED_NVRX[1]:
-        yield Problem("NVRx release", "absent", f"{release} has not been tested; {remedy}")
+    remedy = "install nvidia-resiliency-ext again"
     if error := _import_error(FT_LAUNCHER):
         yield Problem("ft_launcher", "failed", f"no training can start ({error}); {remedy}")
     if count_gpus() and (error := _import_error("torch, nvrx_cupti_module")):

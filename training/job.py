@@ -123,7 +123,8 @@ def check_training(model: Architecture, profile: Profile) -> Layout:
 
 
 def _against_engine(profile: Profile) -> Iterator[str]:
-    if not has_engine():
+    # Slurm's nodes may have it where this one does not. A rank that lacks it says so.
+    if not has_engine() and profile.cluster.launcher != "slurm":
         yield "it is not installed (the extra `te` installs it)"
     if not gpus_per_node(profile):
         yield "there is no GPU"

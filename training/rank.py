@@ -17,7 +17,6 @@ from .checkpoints import Progress, progress_of
 from .data.batches import Batches
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
 from .job import Job
-from .layout import gpus_per_node
 from .process import as_rank
 from .stragglers import NVRxStragglerDetectionManager, safe_shutdown_nvrx_straggler_manager
 from .vitals import Vitals
@@ -125,8 +124,7 @@ class Trainer:
 def main(workspace: Path) -> None:
     """Run the job that was prepared in a workspace, as one of its ranks."""
     job = Job.read(workspace)
-    needs_gpu = gpus_per_node(job.profile) > 0
-    with as_rank(workspace, needs_gpu=needs_gpu) as rank, Vitals() as vitals:
+    with as_rank(workspace, needs_gpu=bool(job.profile.machine.gpus)) as rank, Vitals() as vitals:
         if vitals.ranks != job.layout.ranks:
             raise InputError(
                 f"{vitals.ranks} ranks were started for a layout of {job.layout.ranks}",

@@ -1,4 +1,4 @@
-"""The keys that Transformer Engine's layers ask for. It needs a GPU, so they are spelled out."""
+"""The keys that Transformer Engine's layers ask for, and the tensors behind them."""
 
 import pytest
 

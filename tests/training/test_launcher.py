@@ -24,11 +24,11 @@ def beat(workspace, ranks, variables):
 
 
 def test_the_newest_nvrx_launches_twice_in_a_directory_and_restarts_a_killed_rank(
-    tmp_path, tmp_path_factory, monkeypatch
+    tmp_path, monkeypatch
 ):
     (directory := tmp_path / "directory").mkdir()
     monkeypatch.chdir(directory)
-    with newest_nvrx(tmp_path_factory) as unpacked:
+    with newest_nvrx() as unpacked:
         assert beat(tmp_path, 1, SALLOC).check().finished_ranks == 1
         (tmp_path / "kill").touch()
         ended = beat(tmp_path, 2, ARRAY_TASK).check()
@@ -49,8 +49,8 @@ def test_ranks_start_under_a_tmpdir_too_long_for_a_socket(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-def test_a_node_that_fails_its_health_check_is_named(tmp_path, tmp_path_factory):
-    with newest_nvrx(tmp_path_factory):
+def test_a_node_that_fails_its_health_check_is_named(tmp_path):
+    with newest_nvrx():
         ended = beat(tmp_path, 1, {"NVRX_INJECT_GPU_FAILURE": "0:0", "CROSS_SLURM_PROCID": "0"})
     # NVRx 0.4 logs the same line, and exits with status 0.
     for status in (ended.exit_code, 0):

@@ -174,11 +174,13 @@ def test_doctor_names_each_problem_with_its_remedy(monkeypatch, gpus, name, stat
     assert words in found[1]
 
 
-def test_doctor_names_a_release_that_was_not_tested(monkeypatch):
-    assert findings(monkeypatch, devices.Gpus())["transformers"][0] == "ok"
+@pytest.mark.parametrize("name", ["transformers", "nvidia-resiliency-ext"])
+def test_doctor_names_a_release_that_was_not_tested(monkeypatch, name):
+    assert findings(monkeypatch, devices.Gpus())[name][0] == "ok"
     monkeypatch.setattr(doctor, "version", lambda _: "99.0")
-    status, detail = findings(monkeypatch, devices.Gpus())["transformers"]
-    assert (status, detail[:39]) == ("warning", "99.0 is untested; install 'transformers")
+    status, detail = findings(monkeypatch, devices.Gpus())[name]
+    assert status == "warning"
+    assert detail.startswith(f"99.0 is untested; install '{name}")
 
 
 def test_what_we_use_private_parts_of_has_an_upper_bound():
@@ -188,3 +190,14 @@ def test_what_we_use_private_parts_of_has_an_upper_bound():
     harness = Requirement(engine.PACKAGES[0])
     assert declared[harness.name].specifier.contains(next(iter(harness.specifier)).version)
     assert not declared[harness.name].specifier.contains("2.19")
+
+
+def test_a_login_node_needs_no_engine_for_the_nodes_that_train(bench, tmp_path):
+    def check(launcher):
+        flags = ["train.layers=te", "machine.gpus=1", f"cluster.launcher={launcher}"]
+        model = str(bench.checkpoint("llama"))
+        return preflight_training(model, str(tmp_path), (), flags, force=False, launches=False)
+
+    assert check("slurm").profile.train.layers == "te"
+    with pytest.raises(InputError, match="it is not installed"):
+        check("torchrun")

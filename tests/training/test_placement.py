@@ -121,18 +121,15 @@ def test_two_ranks_may_not_share_a_gpu():
             check_gpu_count(4, variables)
 
 
-def test_an_nvrx_that_is_untested_or_does_not_import_is_named(tmp_path, monkeypatch):
-    (record := tmp_path / "nvidia_resiliency_ext-9.0.dist-info").mkdir()
-    (record / "METADATA").write_text("Name: nvidia-resiliency-ext\nVersion: 9.0\n")
+def test_an_nvrx_that_does_not_import_is_named(tmp_path, monkeypatch):
     (tmp_path / "nvidia_resiliency_ext.py").write_text("import a_missing_library\n")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     found = {problem.name: problem for problem in nvrx_problems()}
-    assert "9.0 has not been tested" in found["NVRx release"].detail
     assert found["ft_launcher"].status == "failed"
     assert "a_missing_library" in found["ft_launcher"].detail
 
 
 @pytest.mark.slow
-def test_the_installed_nvrx_starts_and_is_a_tested_release():
+def test_the_installed_nvrx_starts():
     assert {problem.name for problem in nvrx_problems()} <= {"CUPTI"}
