@@ -60,7 +60,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml | $(filter .tools/%,$(UV))
 	$(UV) venv --quiet --allow-existing .venv
 	$(UV) pip install --quiet --python .venv --compile-bytecode --editable . --group dev
-	$(BIN)/python -m compileall -q bridge cli flows porting profiles tasks training validation
+	$(BIN)/python -m compileall -q bridge cli common flows porting profiles tasks training validation
 	touch $@
 
 # From outside this folder, where .python-version does not switch pyenv's shims.

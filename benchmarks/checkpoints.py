@@ -22,10 +22,10 @@ from typing import Any
 
 from megaferry.bridge import AutoBridge
 from megaferry.profiles import Profile, load_profile
-from megaferry.training import checkpoints
+from megaferry.training.backends import checkpoints
 from megaferry.training.job import Job
-from megaferry.training.launcher import launch
-from megaferry.training.process import as_rank
+from megaferry.training.launch.launcher import launch
+from megaferry.training.launch.process import as_rank
 from megaferry.training.rank import feeds_of
 from megaferry.training.run import prepare
 
@@ -45,7 +45,9 @@ def measure(job: Job) -> dict[str, int]:
     import torch
 
     on_fsdp = job.profile.train.backend == "fsdp2"
-    module = import_module(f"megaferry.training.{'fsdp' if on_fsdp else 'mcore'}.backend")
+    module = import_module(
+        f"megaferry.training.backends.{'fsdp2' if on_fsdp else 'megatron'}.backend"
+    )
     progress, batches = checkpoints.progress_of(job), feeds_of(job)[0]
     imports, on_gpu, peaks = resident("VmRSS"), torch.cuda.is_available(), dict[str, int]()
 

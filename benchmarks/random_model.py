@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from megaferry.bridge.config import map_config
-from megaferry.bridge.conversion import batches
+from megaferry.bridge.convert.shards import batches
 from megaferry.bridge.formats import safetensors
+from megaferry.bridge.hf.config import map_config
 from megaferry.bridge.tensors import TensorInfo
 from megaferry.profiles import Profile
 

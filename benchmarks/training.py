@@ -21,14 +21,15 @@ from typing import Any
 
 from random_model import SHAPES, write_model
 
-from megaferry.bridge import AutoBridge, hub
+from megaferry.bridge import AutoBridge
+from megaferry.bridge.hf import hub
 from megaferry.profiles import load_profile
 from megaferry.training import NVRxStragglerDetectionManager
-from megaferry.training.corpus import default_text
 from megaferry.training.data.batches import Batch, Batches
+from megaferry.training.data.corpus import default_text
 from megaferry.training.job import Job
-from megaferry.training.launcher import launch
-from megaferry.training.process import as_rank
+from megaferry.training.launch.launcher import launch
+from megaferry.training.launch.process import as_rank
 from megaferry.training.run import prepare
 
 type Stepper = Callable[[Batch, int], Any]
@@ -77,7 +78,7 @@ def measure(workspace: Path) -> Iterator[dict[str, Any]]:
     """Take the job's steps on both sides, as one of its ranks. Yield figures as they come."""
     import torch
 
-    from megaferry.training.mcore.backend import MegatronBackend
+    from megaferry.training.backends.megatron.backend import MegatronBackend
 
     job = Job.read(workspace)
     train, ours = job.profile.train, MegatronBackend(job, 0).step

@@ -18,8 +18,8 @@ import numpy as np
 from random_model import SHAPES
 
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.config import map_config
 from megaferry.bridge.formats import safetensors
+from megaferry.bridge.hf.config import map_config
 from megaferry.bridge.tensors import TensorInfo
 from megaferry.profiles import Profile
 

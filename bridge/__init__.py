@@ -1,4 +1,15 @@
-"""Conversion between Hugging Face and Megatron-Core. It moves bytes, and builds no model."""
+"""Conversion between Hugging Face and Megatron-Core. It moves bytes, and builds no model.
+
+- `auto`: `AutoBridge`
+- `architecture`: what a model computes
+- `plan`: every block copy between its two forms, in `boxes` of `tensors`
+- `families`: each architecture's fields and rules
+- `hf`: the Hugging Face side
+- `megatron`: the Megatron side
+- `formats`: the files of both, without torch
+- `convert`: import, export and inspect
+- `model`: a live `GPTModel`, which alone needs torch
+"""
 
 from .auto import AutoBridge
 

@@ -5,15 +5,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ..profiles.errors import InputError
+from ..common.errors import InputError
 from ..profiles.settings import Profile
-from . import hub
-from .checkpoint import Checkpoint, open_checkpoint
-from .config import HFConfig
-from .exporting import find_target, plan_export
-from .importing import prepare_import
+from .convert.exporting import find_target, plan_export
+from .convert.importing import prepare_import
+from .hf import hub
+from .hf.config import HFConfig
+from .hf.source import Source, open_source, read_config
+from .megatron.checkpoint import Checkpoint, open_checkpoint
 from .plan import Plan
-from .source import Source, open_source, read_config
 from .tensors import TensorStore
 
 if TYPE_CHECKING:

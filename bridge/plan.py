@@ -7,13 +7,13 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
-from ..profiles.errors import InputError, listed
+from ..common.errors import InputError, listed
 from .architecture import Architecture
 from .boxes import Box, BoxIndex, Shape, locate, point, tiles
 from .families.family import Family
 from .families.rules import Part
+from .megatron.weights import EMBEDDING, OUTPUT, Weight, weights_of
 from .tensors import WEIGHT_DTYPES, Array, TensorInfo, TensorStore
-from .weights import EMBEDDING, OUTPUT, Weight, weights_of
 
 
 class Move(NamedTuple):
@@ -220,7 +220,7 @@ def _prove(plan: Plan, family: Family) -> None:
     if problems:
         raise InputError(
             listed(f"the rules of the family {family.model_type} are wrong", problems),
-            "Mend the family's `layer` and `tensors`.",
+            "Fix the family's `layer` and `tensors`.",
         )
 
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..common.text import printable, size
 from ..profiles.loading import load_profile
 from ..profiles.settings import Convert
-from ..profiles.text import printable, size
 from .options import Checkpoint, Force, Iteration, Json, Model, Overrides, Profiles
 from .output import Result, command
 from .progress import Reporter
 
 if TYPE_CHECKING:
-    from ..bridge.conversion import Conversion
+    from ..bridge.convert.shards import Conversion
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def import_model(
 ) -> None:
     """Convert a Hugging Face model to a Megatron checkpoint."""
     with command(as_json=as_json) as (result, reporter):
-        from ..bridge.importing import prepare_import
+        from ..bridge.convert.importing import prepare_import
 
         options = _options(profiles or (), overrides or ())
         conversion = prepare_import(model, checkpoint, options, force=force)
@@ -61,8 +61,8 @@ def export_checkpoint(
 ) -> None:
     """Convert a Megatron checkpoint from any tool to a Hugging Face model."""
     with command(as_json=as_json) as (result, reporter):
-        from ..bridge.checkpoint import open_checkpoint
-        from ..bridge.exporting import plan_export
+        from ..bridge.convert.exporting import plan_export
+        from ..bridge.megatron.checkpoint import open_checkpoint
 
         flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
         given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]

@@ -2,7 +2,7 @@
 
 import json
 
-from ..profiles.errors import GateError
+from ..common.errors import GateError
 from ..validation.evidence import Evidence, Gate
 from ..validation.reports.wording import place, readings
 from .output import Result

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..profiles.errors import EnvironmentFailure
-from ..profiles.text import size
+from ..common.errors import EnvironmentFailure
+from ..common.text import size
 from .options import Json
 from .output import command
 
@@ -15,7 +15,7 @@ from .output import command
 def runs(as_json: Json = False) -> None:
     """List the runs of this MEGAFERRY_HOME, the latest first."""
     with command(as_json=as_json) as (result, _):
-        from ..tasks import catalog
+        from ..tasks.runs import catalog
         from .tables import say, table
 
         found = catalog.runs()
@@ -42,8 +42,8 @@ def upload(
 ) -> None:
     """Send MLflow the evidence of runs that finished while it was down."""
     with command(as_json=as_json) as (result, _):
-        from ..tasks.embedded import configure
-        from ..tasks.uploading import upload
+        from ..tasks.tracking.embedded import configure
+        from ..tasks.tracking.uploading import upload
         from .tables import say
 
         configure()
@@ -66,7 +66,7 @@ def clean(
 ) -> None:
     """Clear the cache of tokens, and the old runs under MEGAFERRY_HOME with their weights."""
     with command(as_json=as_json) as (result, _):
-        from ..tasks import cleaning
+        from ..tasks.runs import cleaning
         from .tables import say, table
 
         found = cleaning.candidates(older_than)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..common.text import size
 from ..profiles.loading import load_profile
-from ..profiles.text import size
 from .options import Json, Model, Overrides, Profiles
 from .output import command
 
@@ -13,7 +13,7 @@ def inspect(
 ) -> None:
     """Show what would be converted and how. A config.json alone is enough."""
     with command(as_json=as_json) as (result, _):
-        from ..bridge.inspection import inspect_model
+        from ..bridge.convert.inspection import inspect_model
 
         found = inspect_model(model, load_profile(profiles or (), overrides or ()).convert)
         result.document, result.show = found.document, lambda: _show(found.document)

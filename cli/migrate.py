@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..profiles.errors import GateError
+from ..common.errors import GateError
 from .options import Force, Json, Model, Overrides, Profiles
 from .output import command
 
@@ -24,7 +24,7 @@ def migrate(
 ) -> None:
     """Download, import, verify, train, export and report. Run again, it skips finished work."""
     with command(as_json=as_json) as (result, reporter):
-        from ..tasks.preflight import preflight
+        from ..tasks.preflight.migration import preflight
         from ..validation.evidence import Evidence
         from .evidence import present
 

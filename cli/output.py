@@ -12,8 +12,8 @@ from typing import Any
 
 import typer
 
-from ..profiles.errors import EnvironmentFailure, MegaferryError
-from ..profiles.text import printable
+from ..common.errors import EnvironmentFailure, MegaferryError
+from ..common.text import printable
 from .progress import Reporter
 
 _QUIET = {

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..profiles.errors import GateError
+from ..common.errors import GateError
 from .options import Json, Overrides, Profiles
 from .output import command
 
@@ -30,7 +30,7 @@ def port(
 ) -> None:
     """Port a PyTorch repository to FSDP2, and prove the result. This runs the repository's code."""
     with command(as_json=as_json) as (result, reporter):
-        from ..tasks.porting_job import preflight_port, recheck
+        from ..tasks.preflight.porting import preflight_port, recheck
         from ..validation.evidence import Evidence
         from .evidence import present
 

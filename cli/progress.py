@@ -7,7 +7,7 @@ from collections.abc import Callable
 from threading import Lock
 from typing import TYPE_CHECKING, Self
 
-from ..profiles.text import bytes_done, printable
+from ..common.text import bytes_done, printable
 
 if TYPE_CHECKING:
     from rich.status import Status

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..profiles.errors import GateError
+from ..common.errors import GateError
 from .options import Json, Overrides, Profiles
 from .output import command
 
@@ -44,7 +44,7 @@ def up(
 
         read_matrix(matrix)
         reporter.doing("starting Prefect and MLflow")
-        from ..flows.service import Addresses, serve
+        from ..flows.service.up import Addresses, serve
 
         def announce(addresses: Addresses) -> None:
             reporter.done()
@@ -74,7 +74,7 @@ def nightly(
 ) -> None:
     """Run the regression matrix now, and compare each cell with its last good runs."""
     with command(as_json=as_json) as (result, reporter):
-        from ..tasks.nightly_job import preflight_nightly
+        from ..tasks.preflight.nightly import preflight_nightly
         from ..validation.evidence import Evidence
         from .evidence import present
 
@@ -94,7 +94,7 @@ def join(
 ) -> None:
     """Train as one more node of the job that runs, or is about to run, in a run folder."""
     with command(as_json=as_json) as (result, reporter):
-        from ..tasks.run_folder import RunFolder
+        from ..tasks.runs.folder import RunFolder
         from ..training.node import join
 
         reporter.doing(f"waiting for the job in {folder}, and then training as one of its nodes")

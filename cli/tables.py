@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..profiles.text import printable
+from ..common.text import printable
 
 _STYLES = {
     "passed": "green",

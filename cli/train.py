@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ..profiles.errors import GateError
-from ..profiles.text import printable
+from ..common.errors import GateError
+from ..common.text import printable
 from .options import Force, Json, Overrides, Profiles
 from .output import Result, command
 
@@ -37,7 +37,7 @@ def train(
 ) -> None:
     """Train by a recipe (pretrain, sft, lora or dora), and export. Run again, it resumes."""
     with command(as_json=as_json) as (result, reporter):
-        from ..tasks.training_job import preflight_training
+        from ..tasks.preflight.training import preflight_training
         from ..validation.evidence import Evidence
         from .evidence import present
 
@@ -65,7 +65,7 @@ def _present_prepared(job: "Job", result: Result) -> None:
     import shlex
     from dataclasses import asdict
 
-    from ..training.placement import RANK_MODULE
+    from ..training.launch.placement import RANK_MODULE
 
     ranks, entry = job.layout.ranks, f"-m {RANK_MODULE} {shlex.quote(str(job.workspace))}"
     result.document = {

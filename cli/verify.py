@@ -24,8 +24,8 @@ def verify(
 ) -> None:
     """Prove that a Megatron checkpoint from any tool is the same model as MODEL."""
     with command(as_json=as_json) as (result, reporter):
-        from ..bridge.source import open_source
-        from ..tasks.verification_job import preflight_verification
+        from ..bridge.hf.source import open_source
+        from ..tasks.preflight.verification import preflight_verification
         from ..validation.evidence import VERIFICATION, Evidence
         from ..validation.subject import Subject, recheck_command
         from .evidence import present

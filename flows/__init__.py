@@ -1,6 +1,9 @@
-"""The Prefect flows. Each is also a plain call."""
+"""The Prefect flows, one to a file. Each is also a plain call.
 
-from ..tasks.embedded import configure
+`job` makes a function one of them, and `service` has the servers that they run on.
+"""
+
+from ..tasks.tracking.embedded import configure
 
 # Prefect reads its settings when it is imported.
 configure()

@@ -3,13 +3,13 @@
 import time
 from pathlib import Path
 
-from ..bridge.conversion import Conversion
-from ..profiles.errors import InputError
+from ..bridge.convert.shards import Conversion
+from ..common.errors import InputError
+from ..common.text import size
 from ..profiles.loading import load_profile
-from ..profiles.text import size
 from ..tasks import conversion as tasks
 from ..tasks.reporting import summarize
-from ..tasks.tracking import tracked
+from ..tasks.tracking.tracker import tracked
 from .job import job
 
 

@@ -13,11 +13,11 @@ from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
-from ..profiles.errors import GateError, InputError
-from ..profiles.text import printable
-from ..tasks import catalog
+from ..common.errors import GateError, InputError
+from ..common.text import printable
+from ..tasks.runs import catalog
 from ..validation.evidence import Evidence
-from .server import reach_prefect
+from .service.server import reach_prefect
 
 #: The parameters that name something to be written.
 _DESTINATIONS = ("out", "checkpoint")

@@ -2,16 +2,16 @@
 
 from functools import partial
 
-from ..bridge.checkpoint import open_checkpoint
-from ..bridge.source import read_config
+from ..bridge.hf.source import read_config
+from ..bridge.megatron.checkpoint import open_checkpoint
 from ..tasks.conversion import convert, download, map_config
-from ..tasks.preflight import Migration, preflight
+from ..tasks.preflight.migration import Migration, preflight
+from ..tasks.preflight.training import job_of
 from ..tasks.reporting import report
-from ..tasks.run_folder import key
-from ..tasks.tracking import tracked
-from ..tasks.training_job import job_of
+from ..tasks.runs.folder import key
+from ..tasks.tracking.tracker import tracked
 from ..tasks.verification import verify
-from ..training.layout import layout_to_check
+from ..training.planning.layout import layout_to_check
 from ..validation.evidence import VERIFICATION, Evidence, Findings, skipped
 from .job import job, passed
 from .training import train_and_export

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ..porting.generating import after
+from ..porting.generating.rendering import after
 from ..profiles.loading import load_profile
 from ..tasks import porting
-from ..tasks.porting_job import GATES, PortJob, preflight_port
+from ..tasks.preflight.porting import GATES, PortJob, preflight_port
 from ..tasks.reporting import report
 from ..tasks.retrying import retryable
-from ..tasks.tracking import tracked
+from ..tasks.tracking.tracker import tracked
 from ..validation.evidence import Evidence, Findings, skipped
 from .job import job, passed
 

@@ -3,17 +3,17 @@
 import logging
 import shutil
 
-from ..profiles.errors import GateError, InputError, MegaferryError
+from ..common.errors import GateError, InputError, MegaferryError
 from ..profiles.matrix import Cell
-from ..tasks.baselines import check_regression
-from ..tasks.nightly_job import NightlyJob, preflight_nightly
+from ..tasks.preflight.nightly import NightlyJob, preflight_nightly
 from ..tasks.reporting import report
-from ..tasks.tracking import Tracker, tracked
+from ..tasks.tracking.baselines import check_regression
+from ..tasks.tracking.tracker import Tracker, tracked
 from ..validation.evidence import Evidence, FailedCase, Findings, Location, Owner, judged, skipped
-from ..validation.regression import gate_of
+from ..validation.gates.regression import gate_of
 from .job import job, passed
 from .migration import migrate
-from .notifying import notifying
+from .service.notifying import notifying
 
 _log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from ..bridge.checkpoint import open_checkpoint
-from ..bridge.source import stamp
+from ..bridge.hf.source import stamp
+from ..bridge.megatron.checkpoint import open_checkpoint
 from ..tasks import training
 from ..tasks.conversion import convert, map_checkpoint
+from ..tasks.preflight.training import TrainingJob, preflight_training
 from ..tasks.reporting import report
-from ..tasks.run_folder import key
-from ..tasks.tracking import Tracker, tracked
-from ..tasks.training_job import TrainingJob, preflight_training
+from ..tasks.runs.folder import key
+from ..tasks.tracking.tracker import Tracker, tracked
 from ..tasks.verification import verify_export
-from ..training.checkpoints import iteration
+from ..training.backends.checkpoints import iteration
 from ..validation.evidence import Evidence, Findings, skipped
 from .job import job, passed
 

@@ -2,10 +2,10 @@
 
 from ..tasks import verification
 from ..tasks.conversion import download
+from ..tasks.preflight.verification import preflight_verification
 from ..tasks.reporting import report
-from ..tasks.run_folder import RunFolder
-from ..tasks.tracking import tracked
-from ..tasks.verification_job import preflight_verification
+from ..tasks.runs.folder import RunFolder
+from ..tasks.tracking.tracker import tracked
 from ..validation.evidence import VERIFICATION, Evidence
 from .job import job, passed
 

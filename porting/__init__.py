@@ -1,3 +1,11 @@
-"""Probe another repository, generate its FSDP2 plugins, and prove them."""
+"""Probe another repository, generate its FSDP2 plugins, and prove them.
+
+- `spec`: what to port, which with the user's settings is the `subject`
+- `reading`: the source's files, as text
+- `source`: its code, run, and left `untouched`
+- `probing`: how its model and data are built and called
+- `generating`: the plugins and the profile
+- `gates`: the proof
+"""
 
 __all__: list[str] = []

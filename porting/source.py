@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from ..training import plugins
-from ..training.data.draws import Samples
-from ..training.faults import DataFault, Fault, ModelFault, blaming
+from ..training.backends.seeding import seed_all
+from ..training.data.sampler import Samples
 from ..training.plugins.building import joined, trainable
-from ..training.seeding import seed_all
-from .spec import Named
+from ..training.plugins.faults import DataFault, Fault, ModelFault, blaming
+from .spec.schema import Named
 
-_MODEL = "Mend the source or its weights. hints.model.args gives its loader more arguments."
-_DATA = "Mend the source or its data. hints.dataset.args gives the dataset more arguments."
+_MODEL = "Fix the source or its weights. hints.model.args gives its loader more arguments."
+_DATA = "Fix the source or its data. hints.dataset.args gives the dataset more arguments."
 
 
 class Source:
@@ -37,7 +37,7 @@ class Source:
     def module(self, file: str, fault: type[Fault]) -> str:
         """Import a file, and return its name."""
         name = re.sub(r"\W|^(?=\d)", "_", file)
-        with blaming(fault, f"importing {file}", "Mend the source, so that this file imports."):
+        with blaming(fault, f"importing {file}", "Fix the source, so that this file imports."):
             self._names[name] = plugins.import_source(self.root, file)
         self.modules[name] = file
         return name

@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from ..profiles.errors import InputError
+from ..common.errors import InputError
 from ..profiles.loading import load_profile
 from ..profiles.settings import Profile
-from ..training.faults import ConfigFault
-from ..training.fsdp.planning import check_inputs
+from ..training.backends.fsdp2.planning import check_inputs
+from ..training.plugins.faults import ConfigFault
 from ..validation.port_record import Check
-from .spec import Spec
-from .target import Target
+from .generating.target import Target
+from .spec.schema import Spec
 
 _CHECKS = "checks.json"
 

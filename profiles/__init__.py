@@ -1,6 +1,12 @@
-"""Typed settings, the shipped profiles and the error types."""
+"""Typed settings and the shipped profiles. The error types are public here.
 
-from .errors import EnvironmentFailure, GateError, InputError, MegaferryError
+- `settings`: `Profile`, with its groups in `training`, `cluster` and `fsdp`, each a `section`
+- `loading`: profiles and `KEY=VALUE` merged into one, from the YAML that `reading` parses
+- `stored`: the settings as the keys of stored runs hold them
+- `matrix`: the nightly's
+"""
+
+from ..common.errors import EnvironmentFailure, GateError, InputError, MegaferryError
 from .loading import load_profile
 from .settings import Profile
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from .secrets import redacted
+from ..common.secrets import redacted
 from .section import Paths, Section
 from .training import Names
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import yaml
 from pydantic import ValidationError
 
-from .errors import InputError, listed
+from ..common.errors import InputError, listed
 from .reading import parse_yaml
 from .settings import PASSED_ON, Profile, dotted
 
@@ -85,7 +85,7 @@ def _read(profile: str | Path) -> dict[str, Any]:
             f"Give a YAML file, or one of: {', '.join(sorted(shipped))}.",
         ) from error
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}", "Mend the file.") from error
+        raise InputError(f"{path} is not valid YAML: {error}", "Fix the file.") from error
     if not isinstance(content, dict | None):
         raise InputError(f"{path} holds no settings", "Write sections such as `train: {steps: 5}`.")
     return cast("dict[str, Any]", content or {})

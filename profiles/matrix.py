@@ -12,7 +12,7 @@ import yaml
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
 from pydantic_core import ErrorDetails
 
-from .errors import InputError, listed
+from ..common.errors import InputError, listed
 from .reading import parse_yaml
 from .section import Section
 

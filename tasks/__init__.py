@@ -1,3 +1,12 @@
-"""Thin, retryable wrappers around the libraries: retries, reuse of finished work, tracking."""
+"""Thin, retryable wrappers around the libraries: retries, reuse of finished work, tracking.
+
+- `conversion`: a stage, like `verification`, `training`, `training_fsdp`, `porting`, `reporting`
+- `retrying`: their one retry policy
+- `dask`: shards on a cluster
+- `preflight`: what each command checks first
+- `runs`: run folders
+- `tracking`: MLflow
+- `doctor`: what this installation has and lacks
+"""
 
 __all__: list[str] = []

@@ -15,17 +15,17 @@ from prefect.futures import as_completed
 from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import quote
 
-from ..bridge import hub
-from ..bridge.checkpoint import open_checkpoint
-from ..bridge.conversion import Conversion, default_workers
-from ..bridge.exporting import plan_export
-from ..bridge.importing import plan_import, prepare_import
-from ..bridge.source import open_source
+from ..bridge.convert.exporting import plan_export
+from ..bridge.convert.importing import plan_import, prepare_import
+from ..bridge.convert.shards import Conversion, default_workers
+from ..bridge.hf import hub
+from ..bridge.hf.source import open_source
+from ..bridge.megatron.checkpoint import open_checkpoint
+from ..common.text import bytes_done
 from ..profiles.cluster import Cluster
 from ..profiles.settings import Convert
-from ..profiles.text import bytes_done
 from ..validation.evidence import Findings
-from .dask import Parcel, dask_runner
+from .dask import StoredConversion, dask_runner
 from .retrying import retryable
 
 _log = logging.getLogger(__name__)
@@ -64,9 +64,9 @@ def map_checkpoint(
 
 
 @retryable
-def convert_shard(conversion: Conversion | Parcel, index: int) -> int:
+def convert_shard(conversion: Conversion | StoredConversion, index: int) -> int:
     """Write one shard, and return its size."""
-    opened = conversion.open() if isinstance(conversion, Parcel) else conversion
+    opened = conversion.open() if isinstance(conversion, StoredConversion) else conversion
     opened.write_shard(index)
     return opened.shards[index].nbytes
 
@@ -104,7 +104,7 @@ def _runner(
     """Yield what runs the shards' tasks, and the conversion in the form that they take it in."""
     if cluster.dask:
         with dask_runner(cluster.dask) as runner:
-            yield runner, Parcel.of(conversion)
+            yield runner, StoredConversion.of(conversion)
     else:
         with ThreadPoolTaskRunner(options.workers or default_workers()) as runner:
             # Quoted, or Prefect would search every move of the plan for futures.

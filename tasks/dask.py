@@ -16,16 +16,16 @@ import cloudpickle
 from prefect.client.orchestration import get_client
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from ..bridge.conversion import Conversion
-from ..bridge.staging import write_file, writing
-from ..profiles.errors import EnvironmentFailure, InputError
-from .run_folder import code_version
+from ..bridge.convert.shards import Conversion
+from ..common.atomic import write_file, writing
+from ..common.errors import EnvironmentFailure, InputError
+from .runs.folder import code_version
 
 _CONNECT_SECONDS = 15
 _WORKER_SECONDS = 600
 
 
-class Parcel:
+class StoredConversion:
     """A conversion that lies in its staging folder, so that it is not sent with each shard."""
 
     def __init__(self, path: Path, code: str) -> None:

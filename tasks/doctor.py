@@ -11,15 +11,15 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
-from ..bridge.extensions import has_compiler, has_engine
-from ..profiles.errors import MegaferryError
-from ..profiles.home import home
-from ..profiles.secrets import redacted
-from ..profiles.text import size
-from ..training.devices import find_gpus
-from ..training.diagnosis import nvrx_problems, slurm_problems
-from .embedded import configure, has_prefect_server, make_home
-from .store import Store, reason_of, tracking_uri
+from ..common.errors import MegaferryError
+from ..common.extensions import has_compiler, has_engine
+from ..common.home import home
+from ..common.secrets import redacted
+from ..common.text import size
+from ..training.launch.diagnosis import nvrx_problems, slurm_problems
+from ..training.planning.devices import find_gpus
+from .tracking.embedded import configure, has_prefect_server, make_home
+from .tracking.store import Store, reason_of, tracking_uri
 
 _REQUIRED = ("megaferry", "torch", "megatron-core", "transformers", "prefect", "mlflow", "pandera")
 _INSTALL_ENGINE = "pip install --no-build-isolation '.[te]', in megaferry's folder"

@@ -10,20 +10,21 @@ from dataclasses import astuple
 from functools import partial
 from importlib.metadata import version
 
-from ..bridge.staging import write_file, writing
-from ..porting import distributed, gates, generating, mapping
-from ..porting.generating import Adaptation
-from ..porting.knowledge import other_plugins
-from ..profiles.errors import InputError
+from ..common.atomic import write_file, writing
+from ..common.errors import InputError
+from ..porting.gates import distributed, local
+from ..porting.gates.knowledge import other_plugins
+from ..porting.generating import mapping, rendering
+from ..porting.generating.rendering import Adaptation
 from ..profiles.stored import keyed_settings
+from ..training.backends.fsdp2.planning import digest, plugin_files
 from ..training.events import Event, Started, Step
-from ..training.fsdp.planning import digest, plugin_files
 from ..validation import evidence
 from ..validation.evidence import Findings, Stage, now
 from ..validation.port_record import Change, Part, Port, Probe
 from ..validation.reports.deliverables import SUMMARY, write_deliverables
-from .porting_job import PortJob
-from .run_folder import key
+from .preflight.porting import PortJob
+from .runs.folder import key
 
 _log = logging.getLogger(__name__)
 _VERDICTS = (evidence.FILE, "report.html", "verification_report.md", "failed_cases.md")
@@ -35,7 +36,7 @@ def knowledge_gate(job: PortJob) -> Findings:
         for stale in _VERDICTS:
             (job.folder.path / stale).unlink(missing_ok=True)
     inputs = key(job.source_inputs, [*map(astuple, other_plugins(job.subject.spec))])
-    work = partial(gates.check_knowledge, job.subject, job.workspace("knowledge"))
+    work = partial(local.check_knowledge, job.subject, job.workspace("knowledge"))
     return _delivered(job, Findings(), job.folder.once("knowledge", work, inputs=inputs))
 
 
@@ -54,8 +55,8 @@ def map_contracts(job: PortJob, known: Findings) -> Findings:
 def adaptations(job: PortJob, known: Findings) -> list[Adaptation]:
     """List the model's adaptations, from the one that an earlier port has settled on."""
     spec, probe, present = job.subject.spec, _probe(known), job.subject.target.generated("model")
-    found = generating.adaptations(spec, probe)
-    texts = [generating.model_plugin(spec, probe, adaptation) for adaptation in found]
+    found = rendering.adaptations(spec, probe)
+    texts = [rendering.model_plugin(spec, probe, adaptation) for adaptation in found]
     return found[texts.index(present) if present in texts else 0 :]
 
 
@@ -63,7 +64,7 @@ def adapt_model(
     job: PortJob, known: Findings, adaptation: Adaptation, tried: Sequence[str]
 ) -> Findings:
     """Generate the model's plugin."""
-    text = generating.model_plugin(job.subject.spec, _probe(known), adaptation)
+    text = rendering.model_plugin(job.subject.spec, _probe(known), adaptation)
     return _generated(job, known, "model", text, str(adaptation), tried)
 
 
@@ -71,7 +72,7 @@ def adapt_data(job: PortJob, known: Findings) -> Findings:
     """Generate the dataset's plugin."""
     probe = _probe(known)
     how = f"`{probe.data.collate}` becomes a dict of `{', '.join(probe.data.fields)}`"
-    return _generated(job, known, "data", generating.data_plugin(job.subject.spec, probe), how)
+    return _generated(job, known, "data", rendering.data_plugin(job.subject.spec, probe), how)
 
 
 def adapt_config(job: PortJob, known: Findings) -> Findings:
@@ -80,19 +81,19 @@ def adapt_config(job: PortJob, known: Findings) -> Findings:
     how = "it names both plugins and the assets" + (
         ", with the script's learning rate" if rate else ""
     )
-    return _generated(job, known, "config", generating.profile(job.subject.spec, rate), how)
+    return _generated(job, known, "config", rendering.profile(job.subject.spec, rate), how)
 
 
 def functional_gate(job: PortJob, known: Findings) -> Findings:
     """Check that the plugins register and build."""
-    work = partial(gates.check_functional, job.subject, job.workspace("functional"))
+    work = partial(local.check_functional, job.subject, job.workspace("functional"))
     return _gate(job, known, "functional", work, ("model.", "data.", "train.plugin", "train.seed"))
 
 
 def reliability_gate(job: PortJob, known: Findings) -> Findings:
     """Try bad settings, and both ways of loading."""
     work = partial(
-        gates.check_reliability, job.subject, _probe(known), job.workspace("reliability")
+        local.check_reliability, job.subject, _probe(known), job.workspace("reliability")
     )
     return _gate(job, known, "reliability", work, ("model.", "data.", "train.plugin", "train.seed"))
 
@@ -107,7 +108,7 @@ def distributed_gates(job: PortJob, known: Findings) -> Findings:
 def conclude(job: PortJob) -> Findings:
     """Prove that the source is untouched, and say where everything is."""
     subject = job.subject
-    found = gates.check_untouched(subject, job.source_hashes, job.workspace("source"))
+    found = local.check_untouched(subject, job.source_hashes, job.workspace("source"))
     provenance = {
         "spec": str(subject.file),
         "source": str(subject.spec.source_repo_path),

@@ -5,10 +5,10 @@ from pathlib import Path
 from prefect.artifacts import create_markdown_artifact
 
 from ..validation.evidence import Evidence, Findings
-from . import logbook
 from .retrying import retryable
-from .run_folder import RunFolder
-from .tracking import Tracker
+from .runs.folder import RunFolder
+from .tracking import run_record
+from .tracking.tracker import Tracker
 
 
 def report(
@@ -47,9 +47,9 @@ def store_evidence(evidence: Evidence, folder: Path, tracker: Tracker) -> Eviden
     evidence = evidence.model_copy(update={"mlflow": tracker.tracking})
     tracker.log_evidence(evidence, write_reports(evidence, folder))
     if not tracker.failure:
-        (folder / logbook.FILE).unlink(missing_ok=True)
+        (folder / run_record.FILE).unlink(missing_ok=True)
         return evidence
-    tracker.logbook.write(folder)
+    tracker.run_record.write(folder)
     if evidence.mlflow:
         evidence = evidence.model_copy(update={"mlflow": None})
         write_reports(evidence, folder)
@@ -64,5 +64,5 @@ def summarize(markdown: str, tracker: Tracker) -> None:
         where = f"MLflow run `{tracking.run_id}` in `{tracking.tracking_uri}`"
     else:
         where = "MLflow could not be reached; `megaferry upload` sends the evidence later."
-    key = f"{tracker.logbook.tags['job']}-summary"
-    create_markdown_artifact(f"{where}\n\n{markdown}", key, tracker.logbook.name)
+    key = f"{tracker.run_record.tags['job']}-summary"
+    create_markdown_artifact(f"{where}\n\n{markdown}", key, tracker.run_record.name)

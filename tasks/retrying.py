@@ -8,7 +8,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
-from ..profiles.errors import EnvironmentFailure
+from ..common.errors import EnvironmentFailure
 
 _log = logging.getLogger(__name__)
 _DELAYS: list[float] = [2, 10]

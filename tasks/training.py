@@ -7,21 +7,21 @@ from pathlib import Path
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from ..bridge import hub
-from ..bridge.checkpoint import open_checkpoint
-from ..bridge.conversion import Conversion
+from ..bridge.convert.shards import Conversion
+from ..bridge.hf import hub
+from ..bridge.megatron.checkpoint import open_checkpoint
 from ..profiles.settings import Profile
 from ..training import run
-from ..training.adapters import plan_adapter_export
+from ..training.backends.adapters import plan_adapter_export
 from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport
 from ..training.job import Job
-from ..training.stragglers import describe_straggler
+from ..training.resiliency.stragglers import describe_straggler
 from ..validation.evidence import Findings
-from ..validation.training import check_training
+from ..validation.gates.training import check_training
+from .preflight.training import TrainingJob
 from .retrying import retryable
-from .tracking import Tracker
+from .tracking.tracker import Tracker
 from .training_fsdp import export_checked
-from .training_job import TrainingJob
 
 _log = logging.getLogger(__name__)
 

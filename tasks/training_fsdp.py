@@ -5,9 +5,9 @@ from functools import cache, partial
 from pathlib import Path
 
 from ..profiles.settings import Profile
-from ..training.fsdp.planning import digest, plugin_files
-from ..training.isolated import isolated
+from ..training.backends.fsdp2.planning import digest, plugin_files
 from ..training.job import Job
+from ..training.launch.isolated import isolated
 from ..validation.evidence import Findings
 
 
@@ -36,8 +36,8 @@ def export_checked(job: Job, iteration: Path, destination: Path, command: str) -
 
 
 def _export(job: Job, iteration: Path, destination: Path, command: str) -> Findings:
-    from ..training.fsdp.exporting import export
-    from ..validation.fsdp_export import check_export
+    from ..training.backends.fsdp2.exporting import export
+    from ..validation.gates.fsdp_export import check_export
 
     export(job, iteration, destination)
     return check_export(job, iteration, destination, command)

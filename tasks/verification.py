@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from ..bridge import hub
-from ..bridge.checkpoint import open_checkpoint
-from ..bridge.source import open_source
+from ..bridge.hf import hub
+from ..bridge.hf.source import open_source
+from ..bridge.megatron.checkpoint import open_checkpoint
 from ..profiles.settings import Profile
-from ..training.isolated import isolated
-from ..training.layout import count_gpus
+from ..training.launch.isolated import isolated
+from ..training.planning.layout import count_gpus
 from ..validation.evidence import Findings
 from ..validation.subject import Subject, recheck_command
 from .retrying import retryable
@@ -61,7 +61,7 @@ def _verify_export(
     subject = _subject(hub.locate(exported), checkpoint, profile)
     if not adapter:
         return verify_export(subject)
-    from ..validation.adapters import with_adapter
+    from ..validation.gates.adapters import with_adapter
 
     return with_adapter(verify_export(subject), subject, adapter[0], open_checkpoint(adapter[1]))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import engine as harness
-from megaferry.training.launcher import launch
+from megaferry.training.launch.launcher import launch
 
 TESTS = Path(__file__).parent
 

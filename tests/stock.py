@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from megatron.core import dist_checkpointing
 
-from megaferry.bridge.checkpoint import iteration_folder, open_checkpoint
-from megaferry.bridge.exporting import find_target
+from megaferry.bridge.convert.exporting import find_target
+from megaferry.bridge.megatron.checkpoint import iteration_folder, open_checkpoint
 from megaferry.bridge.model.build import build_chunks, single_rank, transformer_config
 from megaferry.bridge.model.loading import sharded_metadata
 from megaferry.profiles import Profile

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from megaferry.bridge import hub
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.source import open_source
+from megaferry.bridge.hf import hub
+from megaferry.bridge.hf.source import open_source
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import load_profile
 from megaferry.validation.evidence import VERIFICATION, Evidence
 from megaferry.validation.subject import Subject, recheck_command

@@ -1,7 +1,18 @@
-"""What runs inside a rank, and its launcher. Neither imports Prefect or MLflow."""
+"""What runs inside a rank, and its launcher. Neither imports Prefect or MLflow.
+
+- `run`: prepares a `job`, starts its ranks and follows their `events`
+- `rank`: the training loop
+- `node`: one node of a job whose flow runs elsewhere
+- `planning`: what is decided before any rank starts
+- `data`: from a user's files to global batches
+- `launch`: starting ranks, here or through Slurm
+- `backends`: what holds, steps and saves the model
+- `resiliency`: stragglers and heartbeats
+- `plugins`: models and datasets from elsewhere
+"""
 
 from ..profiles.training import NVRxStragglerDetectionConfig
-from .stragglers import (
+from .resiliency.stragglers import (
     NVRxStragglerDetectionManager,
     check_nvrx_straggler_detection,
     safe_shutdown_nvrx_straggler_manager,

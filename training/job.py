@@ -7,14 +7,20 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.architecture import Architecture
-from ..bridge.extensions import has_engine
 from ..bridge.formats.files import read_header_file
-from ..bridge.layouts import Layout
-from ..profiles.errors import InputError, listed
+from ..bridge.megatron.layouts import Layout
+from ..common.errors import InputError, listed
+from ..common.extensions import has_engine
 from ..profiles.settings import Profile
 from .data.sources import Prepared, missing_sources
-from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems, micro_batch
-from .overrides import override_problems
+from .planning.layout import (
+    choose_layout,
+    gpus_per_node,
+    is_sequence_parallel,
+    layout_problems,
+    micro_batch,
+)
+from .planning.overrides import override_problems
 
 __all__ = ["Job", "check_training", "choose_layout", "uses_engine", "with_defaults"]
 
@@ -158,7 +164,7 @@ def common_problems(profile: Profile, layout: Layout) -> Iterator[str]:
     if data.weights and len(data.weights) != len(data.path):
         yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
     if data.chat_template and not data.chat_template.expanduser().is_file():
-        yield f"data.chat_template: {data.chat_template} is no file"
+        yield f"data.chat_template: {data.chat_template} is not a file"
     machine = profile.machine
     if layout.ranks % machine.nodes:
         yield f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}"

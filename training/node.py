@@ -7,16 +7,16 @@ import threading
 import time
 from pathlib import Path
 
-from ..profiles.errors import EnvironmentFailure, MegaferryError
+from ..common.errors import EnvironmentFailure, MegaferryError
 from .job import Job
-from .launcher import Launch, Torchrun, supervise
-from .meeting import Meeting, Round, await_meeting
-from .placement import node_of
-from .sbatch import TIME_LIMIT_SIGNAL
+from .launch.launcher import Launch, Torchrun, supervise
+from .launch.placement import node_of
+from .launch.rendezvous import Rendezvous, Round, await_rendezvous
+from .launch.sbatch import TIME_LIMIT_SIGNAL
 
 #: How long a node waits for the flow to reach its training.
 PATIENCE_SECONDS = 3600.0
-# The first node may be done, and end the meeting, a moment before the others are.
+# The first node may be done, and end the rendezvous, a moment before the others are.
 _PARTING_SECONDS = 10.0
 _time_is_up = threading.Event()
 
@@ -27,22 +27,22 @@ def join(workspace: Path, patience: float = PATIENCE_SECONDS) -> Launch:
     Raises:
         EnvironmentFailure: No flow came, it has gone, or the ranks failed.
     """
-    meeting = await_meeting(workspace, patience)
+    rendezvous = await_rendezvous(workspace, patience)
     job = Job.read(workspace)
     is_first, requeues = False, 0
     if job.profile.cluster.launcher == "slurm":
         is_first = os.environ.get("SLURM_NODEID") == "0"
         requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    launcher = node_of(job, meeting, is_first=is_first, requeues=requeues)
-    guest = _Guest(launcher, meeting, meeting.after_requeues(requeues), job)
+    launcher = node_of(job, rendezvous, is_first=is_first, requeues=requeues)
+    guest = _Guest(launcher, rendezvous, rendezvous.after_requeues(requeues), job)
     return supervise(guest, workspace, None, resumes=True, is_guest=True).check()
 
 
 class _Guest:
-    """A node's launcher, as a `launcher.Running` that does not outlive the meeting."""
+    """A node's launcher, as a `launcher.Running` that does not outlive the rendezvous."""
 
-    def __init__(self, launcher: Torchrun, meeting: Meeting, own: Round, job: Job) -> None:
-        self._launcher, self._meeting, self._round = launcher, meeting, own
+    def __init__(self, launcher: Torchrun, rendezvous: Rendezvous, own: Round, job: Job) -> None:
+        self._launcher, self._rendezvous, self._round = launcher, rendezvous, own
         self._patience, self._leave_at = job.profile.restarts.hang_timeout, None
         self.start, self.kill, self._is_stopping = launcher.start, launcher.kill, False
 
@@ -60,7 +60,7 @@ class _Guest:
     def poll(self) -> int | None:
         if _time_is_up.is_set():
             self.terminate(TIME_LIMIT_SIGNAL)
-        if self._leave_at is None and self._meeting.is_over(self._patience):
+        if self._leave_at is None and self._rendezvous.is_over(self._patience):
             self._leave_at = time.monotonic() + _PARTING_SECONDS
         status = self._launcher.poll()
         if status is None and self._leave_at and time.monotonic() > self._leave_at:

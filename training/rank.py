@@ -11,15 +11,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..profiles.errors import InputError
-from .backend import Backend, Feed
-from .checkpoints import Progress, progress_of
+from ..common.errors import InputError
+from .backends.base import Backend, Feed
+from .backends.checkpoints import Progress, progress_of
 from .data.batches import Batches
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
 from .job import Job
-from .process import as_rank
-from .stragglers import NVRxStragglerDetectionManager, safe_shutdown_nvrx_straggler_manager
-from .vitals import Vitals
+from .launch.process import as_rank
+from .resiliency.health import RankHealth
+from .resiliency.stragglers import (
+    NVRxStragglerDetectionManager,
+    safe_shutdown_nvrx_straggler_manager,
+)
 
 _log = logging.getLogger("megaferry.training")
 
@@ -30,9 +33,9 @@ type Builder = Callable[[Job, int, Feed[Any]], Backend[Any]]
 def feeds_of(job: Job) -> tuple[Feed[Any], Feed[Any] | None]:
     """Return a job's batches, and those that it holds out."""
     if not job.data.training:
-        from .fsdp.building import draws_of
+        from .backends.fsdp2.building import samplers_of
 
-        return draws_of(job)
+        return samplers_of(job)
     train = job.profile.train
     read = partial(Batches, size=train.global_batch, length=train.seq_len, seed=train.seed)
     return read(job.data.training), read(job.data.validation) if job.data.validation else None
@@ -40,10 +43,10 @@ def feeds_of(job: Job) -> tuple[Feed[Any], Feed[Any] | None]:
 
 def _backend_of(job: Job, steps_done: int, batches: Feed[Any]) -> Backend[Any]:
     if job.profile.train.backend == "fsdp2":
-        from .fsdp.backend import FsdpBackend
+        from .backends.fsdp2.backend import FsdpBackend
 
         return FsdpBackend(job, steps_done, batches)
-    from .mcore.backend import MegatronBackend
+    from .backends.megatron.backend import MegatronBackend
 
     return MegatronBackend(job, steps_done)
 
@@ -51,8 +54,10 @@ def _backend_of(job: Job, steps_done: int, batches: Feed[Any]) -> Backend[Any]:
 class Trainer:
     """Takes a job from its latest checkpoint to its last step."""
 
-    def __init__(self, job: Job, rank: int, vitals: Vitals, build: Builder = _backend_of) -> None:
-        self._job, self._rank, self._vitals = job, rank, vitals
+    def __init__(
+        self, job: Job, rank: int, health: RankHealth, build: Builder = _backend_of
+    ) -> None:
+        self._job, self._rank, self._health = job, rank, health
         self._settings = job.profile.train
         self._progress: Progress = progress_of(job)
         self._batches, self._held_out = feeds_of(job)
@@ -77,7 +82,7 @@ class Trainer:
             started = time.perf_counter()
             loss, metrics = train_step(self._batches.at(step), step)
             metrics |= self._speeds(time.perf_counter() - started)
-            terminated, metrics["memory_bytes"] = self._vitals.beat()
+            terminated, metrics["memory_bytes"] = self._health.beat()
             if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):
                 self._report(Step(step=step, loss=loss, metrics=metrics))
                 return
@@ -91,7 +96,7 @@ class Trainer:
             self._backend.finish_saving(wait=False)
             if terminated or slowed or self._is_due(step, settings.save_every):
                 self._backend.save(progress)
-                self._vitals.pulse()
+                self._health.pulse()
             if (terminated or slowed) and step < settings.steps:
                 self._backend.finish_saving()
                 self._report(Stopped(step=step, reason="SIGTERM" if terminated else "straggler"))
@@ -109,7 +114,7 @@ class Trainer:
 
     def _validate(self, held_out: Feed[Any]) -> float:
         chosen = islice(held_out.once(), self._settings.validation_batches)
-        return self._backend.evaluate(self._vitals.pulsing(chosen))
+        return self._backend.evaluate(self._health.pulsing(chosen))
 
     def _scored(self, report: StragglerReport) -> None:
         self._report(report.model_copy(update={"step": self._progress.step}))
@@ -124,13 +129,16 @@ class Trainer:
 def main(workspace: Path) -> None:
     """Run the job that was prepared in a workspace, as one of its ranks."""
     job = Job.read(workspace)
-    with as_rank(workspace, needs_gpu=bool(job.profile.machine.gpus)) as rank, Vitals() as vitals:
-        if vitals.ranks != job.layout.ranks:
+    with (
+        as_rank(workspace, needs_gpu=bool(job.profile.machine.gpus)) as rank,
+        RankHealth() as health,
+    ):
+        if health.ranks != job.layout.ranks:
             raise InputError(
-                f"{vitals.ranks} ranks were started for a layout of {job.layout.ranks}",
+                f"{health.ranks} ranks were started for a layout of {job.layout.ranks}",
                 "Start as many, or prepare the job again with other parallel.* settings.",
             )
-        trainer = Trainer(job, rank, vitals)
+        trainer = Trainer(job, rank, health)
         # A collection over all that was imported stalls one rank, and so all, for most of a second.
         gc.freeze()
         trainer.run()

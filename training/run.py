@@ -8,24 +8,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..bridge.checkpoint import open_checkpoint
-from ..bridge.exporting import Target, find_target
-from ..bridge.layouts import Layout
-from ..bridge.staging import check_apart, exclusively, write_file, writing
-from ..profiles.errors import EnvironmentFailure, InputError
+from ..bridge.convert.exporting import Target, find_target
+from ..bridge.megatron.checkpoint import open_checkpoint
+from ..bridge.megatron.layouts import Layout
+from ..common.atomic import check_apart, exclusively, write_file, writing
+from ..common.errors import EnvironmentFailure, InputError
 from ..profiles.settings import Profile
-from . import checkpoints, events
+from . import events
 from . import job as jobs
-from .adapters import adapted_modules
-from .checkpoints import Progress
+from .backends import checkpoints
+from .backends.adapters import adapted_modules
+from .backends.checkpoints import Progress
+from .backends.fsdp2 import planning
 from .data.sources import Prepared, prepare_data
 from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport
-from .fsdp import planning
 from .job import Job, check_training, with_defaults
-from .launcher import Launch
-from .layout import gpus_per_node
-from .placement import idle_gpus, run_ranks
-from .start import RANDOM, Vocabulary, weights_digest
+from .launch.launcher import Launch
+from .launch.placement import idle_gpus, run_ranks
+from .planning.layout import gpus_per_node
+from .planning.start import RANDOM, Vocabulary, weights_digest
 
 _log = logging.getLogger(__name__)
 

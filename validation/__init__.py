@@ -1,4 +1,12 @@
-"""The gates, the evidence that they return, and the reports drawn from it."""
+"""The gates, the evidence that they return, and the reports drawn from it.
+
+- `verification`: runs the gates on a `subject`
+- `gates`: one file for each
+- `models`: the two models that they compare
+- `evidence`: what they return, with its `provenance`, its `schemas` and a `port_record`
+- `causes`: the classic mistakes behind a weight that differs
+- `reports`: the pages
+"""
 
 from .evidence import Evidence
 

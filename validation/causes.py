@@ -8,8 +8,8 @@ import numpy as np
 from ..bridge.architecture import Architecture
 from ..bridge.boxes import point, whole
 from ..bridge.formats.files import DamagedError
+from ..bridge.megatron.weights import Weight
 from ..bridge.tensors import DTYPES, Array, TensorStore, read
-from ..bridge.weights import Weight
 from .subject import Subject
 
 # Several copies are held in fp32. A larger weight is reported without a cause.

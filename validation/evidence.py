@@ -9,8 +9,8 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.formats.files import DamagedError, read_json
-from ..profiles.errors import InputError
-from ..profiles.secrets import redacted_json
+from ..common.errors import InputError
+from ..common.secrets import redacted_json
 from .port_record import Port
 
 FORMAT = 1

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-#: Who has to mend a fault. Each is one task of a port.
+#: Who has to fix a fault. Each is one task of a port.
 type Part = Literal["model", "data", "config"]
 
 

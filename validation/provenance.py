@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ..bridge import hub
+from ..bridge.hf import hub
 from .evidence import now
 from .subject import Subject
 

@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 
 from ..bridge.architecture import Architecture
-from ..bridge.checkpoint import Checkpoint
-from ..bridge.config import map_config
 from ..bridge.formats.chunks import ChunkStore
+from ..bridge.hf.config import map_config
+from ..bridge.hf.source import Source
+from ..bridge.megatron.checkpoint import Checkpoint
+from ..bridge.megatron.restacking import Restacked, within_layer
+from ..bridge.megatron.weights import LAYERS, Weight
 from ..bridge.plan import Plan, build_plan
-from ..bridge.restacking import Restacked, within_layer
-from ..bridge.source import Source
-from ..bridge.weights import LAYERS, Weight
 from ..profiles.settings import Profile
 from .evidence import FailedCase, Location, Owner
 
@@ -92,7 +92,7 @@ class Subject:
         )
 
 
-RECONVERT = "Convert the model again with `megaferry import`, or mend the tool that wrote this."
+RECONVERT = "Convert the model again with `megaferry import`, or fix the tool that wrote this."
 
 
 def place_of(key: str, layer: int | None = None) -> Location:

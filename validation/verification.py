@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
-from ..profiles.errors import EnvironmentFailure, InputError
+from ..common.errors import EnvironmentFailure, InputError
 from .evidence import Findings, judged
 from .gates import config, coverage, finite, gradients, logits, parallel, round_trip, tokenizer
+from .models.reference import ReferenceFailure
 from .provenance import circumstances, provenance
-from .running.reference import ReferenceFailure
 from .subject import RECONVERT, Subject
 
 _log = logging.getLogger(__name__)

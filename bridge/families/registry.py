@@ -1,6 +1,6 @@
 """Find a family: among our own, or those that other packages register."""
 
-from ...profiles.errors import InputError
+from ...common.errors import InputError
 from .deepseek_v3 import DEEPSEEK_V3
 from .family import Family
 from .gemma2 import GEMMA2
@@ -54,7 +54,7 @@ def family_of(model_type: object) -> Family:
     if len(found) > 1:
         modules = " and ".join(plugin.value for plugin in found)
         raise InputError(f"{modules} both register {model_type}", "Uninstall one of them.")
-    remedy = "Mend or uninstall the package that registers it."
+    remedy = "Fix or uninstall the package that registers it."
     try:
         family = found[0].load()
     except Exception as error:

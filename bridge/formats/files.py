@@ -4,7 +4,7 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
-from ...profiles.errors import InputError
+from ...common.errors import InputError
 
 #: The largest header, index or pickle that is read. DeepSeek-V3's index has 9 MB.
 MOST_HEADER_BYTES = 1 << 30
@@ -76,7 +76,7 @@ def parse_json(content: bytes, path: Path) -> dict[str, Any]:
         parsed = json.loads(content, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise DamagedError(
-            f"{path} is not valid JSON: {error}", "Mend the file, or download it again."
+            f"{path} is not valid JSON: {error}", "Fix the file, or download it again."
         ) from error
     if not isinstance(parsed, dict):
         raise DamagedError(f"{path} holds no JSON object")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...profiles.errors import InputError
+from ...common.errors import InputError
 from ..boxes import at
 from ..tensors import TensorInfo
 from . import torch_file

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, cast
 
-from ...profiles.errors import listed
+from ...common.errors import listed
 from . import safetensors, torch_file
 from .chunks import StoredTensor
 from .files import MOST_TENSORS, DamagedError, check_limit, inside, read_json

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import ml_dtypes
 import numpy as np
 
-from ...profiles.errors import InputError, listed
+from ...common.errors import InputError, listed
 from ..boxes import Box, locate, split
 from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, TensorStore, assign, bits, read
 

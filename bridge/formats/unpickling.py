@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-from ...profiles.errors import InputError
+from ...common.errors import InputError
 from ..tensors import DTYPES
 from .files import DamagedError
 

@@ -1,5 +1,5 @@
 """Builds Megatron-Core's `GPTModel`. Nothing else in `bridge` imports torch."""
 
-from ..extensions import hide_unusable
+from ...common.extensions import hide_unusable
 
 hide_unusable()

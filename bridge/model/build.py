@@ -17,9 +17,9 @@ from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from torch import Tensor, nn
 
+from ...common.extensions import has_compiler
 from ..architecture import Architecture, Model
-from ..extensions import has_compiler
-from ..layouts import end_stages
+from ..megatron.layouts import end_stages
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 

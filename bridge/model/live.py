@@ -13,7 +13,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from ...profiles.errors import InputError, listed
+from ...common.errors import InputError, listed
 from ..architecture import Architecture
 from ..boxes import Box, BoxIndex, at, intersect, locate, shape_of, tiles, whole
 from ..plan import Plan

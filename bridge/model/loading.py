@@ -16,10 +16,10 @@ from megatron.core.utils import unwrap_model
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 
-from ...profiles.errors import InputError
-from ..checkpoint import Checkpoint
+from ...common.errors import InputError
+from ..megatron.checkpoint import Checkpoint
+from ..megatron.restacking import within_layer
 from ..plan import Plan
-from ..restacking import within_layer
 from .build import keep_router_bias_wide
 
 

@@ -22,9 +22,9 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...profiles.errors import InputError
+from ...common.errors import InputError
 from ..architecture import Architecture, OwnLayers
-from ..megatron_args import LAYERS_VARIABLE
+from ..megatron.arguments import LAYERS_VARIABLE
 from . import layers
 from .attention import FusedAttention
 
@@ -104,7 +104,7 @@ def block_spec(
         if own_norms:
             _use_own_norms(spec.submodules)
         if not engine:
-            _mend_local_layers(spec.submodules, model, number)
+            _fix_local_layers(spec.submodules, model, number)
         if fused_attention or (config.context_parallel_size > 1 and not engine):
             spec.submodules.self_attention.submodules.core_attention = FusedAttention
         _add_own_layers(spec.submodules, model, number)
@@ -137,7 +137,7 @@ def _use_own_norms(layer: Any) -> None:
             setattr(attention, name, layers.Norm)
 
 
-def _mend_local_layers(layer: Any, model: Architecture, number: int) -> None:
+def _fix_local_layers(layer: Any, model: Architecture, number: int) -> None:
     attention, mlp = layer.self_attention.submodules, layer.mlp.keywords["submodules"]
     if model.multi_latent_attention:
         attention.core_attention = layers.LatentCoreAttention

@@ -17,16 +17,16 @@ from torch.distributed.fsdp import FSDPModule
 
 from ...profiles.loading import load_profile
 from ...profiles.settings import Profile
-from ...training.data.draws import Draws
-from ...training.faults import ConfigFault, DataFault, Fault, ModelFault, described
-from ...training.fsdp.building import fields_of
-from ...training.fsdp.optimizer import Optimizer
-from ...training.fsdp.sharding import shard
+from ...training.backends.fsdp2.building import fields_of
+from ...training.backends.fsdp2.optimizer import Optimizer
+from ...training.backends.fsdp2.sharding import shard
+from ...training.data.sampler import Sampler
 from ...training.plugins import Output, register_dataset, register_model
 from ...training.plugins.building import build_model, build_samples
 from ...training.plugins.contracts import check_fields, output_of
+from ...training.plugins.faults import ConfigFault, DataFault, Fault, ModelFault, described
 from ...training.plugins.registry import classes_of
-from ..contracts import Trial
+from ..gates.contracts import Trial
 from ..reading import line_of
 
 _ID = "contract-trial"
@@ -132,7 +132,7 @@ def _samples() -> None:
 
 def _fields() -> None:
     model, samples = build_model(_profile()), build_samples(_profile())
-    fields = fields_of(Draws(samples, range(2), size=2, seed=0).at(1), slice(2))
+    fields = fields_of(Sampler(samples, range(2), size=2, seed=0).at(1), slice(2))
     check_fields(model, fields)
     _expect(model(**fields).loss.isclose(model(_INPUTS).loss).item(), "forward gets other fields")
     _expect_refusal(partial(check_fields, model, {"other": _INPUTS}), DataFault, "a wrong field")

@@ -13,11 +13,11 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from ...profiles.errors import listed
-from ...training.faults import ModelFault, blaming
+from ...common.errors import listed
 from ...training.plugins import read_config
+from ...training.plugins.faults import ModelFault, blaming
 from ..source import Source
-from ..spec import Spec
+from ..spec.schema import Spec
 from .signatures import Signature, literal, with_path
 
 _LOADERS = ("from_pretrained", "from_checkpoint", "load_from_checkpoint", "load")
@@ -94,7 +94,7 @@ def load(source: Source, spec: Spec) -> Loaded:
             listed(
                 f"{expression} leaves parameters without their weights from {path}", unexplained
             ),
-            "Mend the weights or their loading. If these are meant to start afresh, add "
+            "Fix the weights or their loading. If these are meant to start afresh, add "
             f"hints.model.untrained: [{unexplained[0]}, ...] to the spec; * matches any text.",
         )
     return Loaded(
@@ -144,7 +144,7 @@ def _constructor(source: Source, spec: Spec, code: str, entry: Any) -> tuple[Sig
         signature, form = Signature.of(source.run(beside)), f"{code}({beside}(**{{}}))"
     stored: dict[str, Any] = {}
     if ((path if path.is_dir() else path.parent) / "config.json").is_file():
-        with blaming(ModelFault, "reading config.json", "Mend the file."):
+        with blaming(ModelFault, "reading config.json", "Fix the file."):
             stored = dict(read_config(path))
     given = {*spec.hints.model.args}
     fits = stored and (signature.takes_any or stored.keys() <= signature.parameters.keys())

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ...training.faults import ModelFault
+from ...training.plugins.faults import ModelFault
 from ..source import Source
 from .fields import LABELS, Key
 from .signatures import Signature, literal
@@ -93,7 +93,7 @@ def check_loss(loss: Any, code: str) -> Tensor:
     else:
         return loss
     raise ModelFault(
-        f"the loss, {code}, {problem}", f"Mend the model, or name another with {_HINT}."
+        f"the loss, {code}, {problem}", f"Fix the model, or name another with {_HINT}."
     )
 
 

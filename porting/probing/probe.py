@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...training.faults import ModelFault, blaming
+from ...training.plugins.faults import ModelFault, blaming
 from ...validation.port_record import DataFacts, ModelFacts, Probe
 from ..source import Source
-from ..spec import Named, Spec
+from ..spec.schema import Named, Spec
 from ..untouched import refuse_writes
 from . import fields as matching
 from . import losses
@@ -21,7 +21,7 @@ from .signatures import Signature, defined_at
 
 _log = logging.getLogger(__name__)
 _TRIALS = 6
-_RUNS = "Mend the source. If its fields reach the wrong arguments, add hints.dataset.fields."
+_RUNS = "Fix the source. If its fields reach the wrong arguments, add hints.dataset.fields."
 
 
 def probe(spec: Spec) -> Probe:
@@ -65,7 +65,7 @@ def probe(spec: Spec) -> Probe:
 
     first = fields_of(opened.groups[0])[1]
     loss = losses.check_loss(loss_of(first), code)
-    with blaming(ModelFault, "the backward pass", "Mend the source."):
+    with blaming(ModelFault, "the backward pass", "Fix the source."):
         loss.backward()  # pyright: ignore[reportUnknownMemberType]
     _log.info("loss: %s is %.4f", code, loss.item())
     for group in opened.groups:

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ...training.data.draws import Samples
-from ...training.faults import DataFault
+from ...training.data.sampler import Samples
+from ...training.plugins.faults import DataFault
 from ..reading import origin_of, read_script
 from ..source import Source
-from ..spec import Named, Spec
+from ..spec.schema import Named, Spec
 from .signatures import Signature, with_path
 
 DEFAULT_COLLATE = "torch.utils.data.default_collate(samples)"

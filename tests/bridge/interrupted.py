@@ -5,10 +5,10 @@ import resource
 import signal
 import sys
 
-from megaferry.bridge import conversion
+from megaferry.bridge.convert import shards
 from megaferry.cli import main
 
-conversion._LEAST_SHARD_BYTES = 100_000
+shards._LEAST_SHARD_BYTES = 100_000
 if most := os.environ.get("DISK_BYTES"):
     # No file can grow past this, which is how a full disk looks to a writer.
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(most), int(most)))

@@ -14,8 +14,8 @@ import torch
 
 from commands import MEGAFERRY, files_in, megaferry
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.importing import prepare_import
+from megaferry.bridge.convert.importing import prepare_import
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import EnvironmentFailure, InputError, Profile, load_profile
 from tiny import assert_same_tensors, edit_tensors, hf_logits, save_tiny, tensors_in
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.formats.chunks import ChunkStore
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.tensors import read
 from megaferry.profiles import InputError, load_profile
 from quantize import to_fp8, to_mxfp4

@@ -3,8 +3,8 @@
 import pytest
 
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.formats.chunks import ChunkStore
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.tensors import same_bits
 from tiny import save_tiny
 

@@ -18,7 +18,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROGRAMS = [
     *("tests/conftest.py", "tests/bundle/run.py", "tests/bundle/outcomes.py"),
     *(f"tests/training/{name}.py" for name in ("conftest", "test_gpu", "many_jobs", "fsdp_jobs")),
-    *("benchmarks/training.py", "training/torchrun.py", "training/rank.py"),
+    *("benchmarks/training.py", "training/launch/torchrun.py", "training/rank.py"),
 ]
 #: What a function may import, because nothing in the bundle calls it.
 UNUSED = {"datasets", "transformer_engine"}

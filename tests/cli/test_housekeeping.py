@@ -7,9 +7,9 @@ import time
 import pytest
 
 from commands import files_in, megaferry
-from megaferry.tasks import catalog
-from megaferry.tasks.logbook import Logbook
-from megaferry.tasks.run_folder import RunFolder
+from megaferry.tasks.runs import catalog
+from megaferry.tasks.runs.folder import RunFolder
+from megaferry.tasks.tracking.run_record import RunRecord
 from megaferry.validation.evidence import Evidence, judged
 
 
@@ -27,7 +27,7 @@ def make_run(folder, *, days=0, finished=True, uploaded=True):
         evidence = Evidence.conclude(judged("logits", [], {}, {}), ("logits",), model="tiny")
         (folder / "evidence.json").write_text(evidence.to_json())
     if not uploaded:
-        Logbook(key="a", name="migrate").write(folder)
+        RunRecord(key="a", name="migrate").write(folder)
     for file in folder.rglob("*"):
         os.utime(file, (time.time() - days * 86400,) * 2)
     return folder

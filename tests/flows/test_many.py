@@ -13,7 +13,7 @@ from mlflow import MlflowClient
 
 from commands import files_in, megaferry
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.importing import prepare_import
+from megaferry.bridge.convert.importing import prepare_import
 from megaferry.profiles import EnvironmentFailure, Profile
 from processes import free_ports, running, until
 from tiny import assert_same_tensors, save_tiny, tensors_in
@@ -34,22 +34,22 @@ def converting(*calls):
     return (sys.executable, "-P", "-c", CONVERT, json.dumps(calls, default=str))
 
 
-def test_a_parcel_writes_the_same_checkpoint_and_nothing_else_is_unpickled(tmp_path):
-    from megaferry.tasks.dask import Parcel, _unpack
+def test_a_stored_conversion_writes_the_same_checkpoint_and_nothing_else_is_unpickled(tmp_path):
+    from megaferry.tasks.dask import StoredConversion, _unpack
 
     source = save_tiny(tmp_path / "source", "mixtral")
     conversion = prepare_import(source, tmp_path / "sent", Profile().convert, force=False)
     with conversion.claimed(force=False):
-        parcel = pickle.loads(pickle.dumps(Parcel.of(conversion)))
+        stored = pickle.loads(pickle.dumps(StoredConversion.of(conversion)))
         for index in conversion.pending():
-            parcel.open().write_shard(index)
+            stored.open().write_shard(index)
         _unpack.cache_clear()
-        parcel._path.write_bytes(pickle.dumps("another's"))
+        stored._path.write_bytes(pickle.dumps("another's"))
         with pytest.raises(EnvironmentFailure, match="has changed"):
-            parcel.open()
+            stored.open()
         conversion.publish()
     with pytest.raises(EnvironmentFailure, match="does not find"):
-        parcel.open()
+        stored.open()
     assert files_in(tmp_path / "sent") == files_in(
         AutoBridge.import_ckpt(source, tmp_path / "here")
     )

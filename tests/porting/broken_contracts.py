@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from megaferry.training.fsdp import sharding
+from megaferry.training.backends.fsdp2 import sharding
 from megaferry.training.plugins import Output, contracts, registry
 
 

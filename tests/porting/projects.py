@@ -13,9 +13,9 @@ from pathlib import Path
 import yaml
 
 from commands import megaferry
-from megaferry.porting import generating
+from megaferry.porting.generating import rendering
 from megaferry.porting.probing.probe import probe
-from megaferry.tasks.porting_job import GATES, preflight_port
+from megaferry.tasks.preflight.porting import GATES, preflight_port
 from megaferry.validation.evidence import Evidence
 from megaferry.validation.reports.deliverables import write_deliverables
 
@@ -23,8 +23,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        *("megaferry.porting.probing.probe", "megaferry.porting.checks", "pytest"),
-        "megaferry.training.fsdp.sharding",
+        *("megaferry.porting.probing.probe", "megaferry.porting.gates.checks", "pytest"),
+        "megaferry.training.backends.fsdp2.sharding",
         "torch.fx.experimental.symbolic_shapes",  # The first backward pass imports it.
     ]
 )
@@ -87,10 +87,10 @@ class Project:
         """Probe, and write the three files with the first adaptation."""
         found, subject = self.probe(), self.job().subject
         spec, target = subject.spec, subject.target
-        first = generating.adaptations(spec, found)[0]
-        target.write("model", generating.model_plugin(spec, found, first))
-        target.write("data", generating.data_plugin(spec, found))
-        target.write("config", generating.profile(spec, None))
+        first = rendering.adaptations(spec, found)[0]
+        target.write("model", rendering.model_plugin(spec, found, first))
+        target.write("data", rendering.data_plugin(spec, found))
+        target.write("config", rendering.profile(spec, None))
         return found
 
     def port(self, *overrides):

@@ -6,9 +6,9 @@ import pytest
 from projects import forked, run_command
 
 from commands import files_in
-from megaferry.porting import checks, gates
+from megaferry.porting.gates import checks, local
 from megaferry.porting.untouched import hashes
-from megaferry.training.faults import Fault
+from megaferry.training.plugins.faults import Fault
 
 MODEL, DATA = "source/model.py", "source/data.py"
 RETURN, SAMPLE = "return logits, loss", "return chunk[:-1], chunk[1:]"
@@ -192,6 +192,6 @@ def test_a_change_to_the_source_fails_its_gate(text, tmp_path):
     subject = text.job().subject
     before = hashes(subject.spec.source_repo_path)
     text.edit(DATA, "window=32", "window=16")
-    found = gates.check_untouched(subject, before, tmp_path / "work")
+    found = local.check_untouched(subject, before, tmp_path / "work")
     assert found.gates[0].status == "failed"
     assert found.failed_cases[0].symptom.endswith("data.py")

@@ -4,8 +4,8 @@ import pytest
 from broken_contracts import failures
 from projects import forked
 
-from megaferry.porting.contracts import CONTRACTS
-from megaferry.porting.gates import check_knowledge
+from megaferry.porting.gates.contracts import CONTRACTS
+from megaferry.porting.gates.local import check_knowledge
 from megaferry.validation.reports.deliverables import write_deliverables
 
 

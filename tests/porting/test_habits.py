@@ -3,10 +3,11 @@
 import pytest
 from projects import forked
 
-from megaferry.porting import checks, generating, knowledge
+from megaferry.porting.gates import checks, knowledge
+from megaferry.porting.gates.risks import risks
+from megaferry.porting.generating import rendering
 from megaferry.porting.reading import read_script
-from megaferry.porting.risks import risks
-from megaferry.training.faults import ModelFault
+from megaferry.training.plugins.faults import ModelFault
 
 MODEL, DATA = "source/model.py", "source/data.py"
 RETURN, SAMPLE = "return logits, loss", "return chunk[:-1], chunk[1:]"
@@ -200,9 +201,9 @@ def test_fresh_weights_come_from_the_next_adaptation_where_the_loader_copies_the
     found, subject = text.generate(), text.job().subject
     with pytest.raises(ModelFault, match="gives the pretrained weights"):
         forked(checks.reliability, subject, found)
-    last = generating.adaptations(subject.spec, found)[-2]
-    assert last == generating.Adaptation("redrawn", ("Block",))
-    subject.target.write("model", generating.model_plugin(subject.spec, found, last))
+    last = rendering.adaptations(subject.spec, found)[-2]
+    assert last == rendering.Adaptation("redrawn", ("Block",))
+    subject.target.write("model", rendering.model_plugin(subject.spec, found, last))
     assert_works(text, found)
 
 

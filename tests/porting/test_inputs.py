@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from commands import files_in, megaferry
-from megaferry.porting.inputs import read_spec
-from megaferry.porting.target import Target
+from megaferry.porting.generating.target import Target
+from megaferry.porting.spec.inputs import read_spec
 from megaferry.profiles import InputError
 
 
@@ -25,7 +25,7 @@ def test_all_problems_are_listed_with_their_repairs_and_nothing_is_written(text,
         "defines no TinyLm. Did you mean TinyLM?",
         "Write it as data.py:Name",
         "absent does not exist. Correct the path",
-        "spec.yaml is no folder",
+        "spec.yaml is not a directory",
         "outside the target",
         "acceptance.step is unknown. Did you mean steps?",
         "acceptance.world_size is 0",
@@ -119,7 +119,7 @@ def test_only_a_file_as_a_port_left_it_is_replaced(text):
 
 def test_the_input_check_imports_no_torch(text):
     program = (
-        "import sys; from megaferry.tasks.porting_job import preflight_port;"
+        "import sys; from megaferry.tasks.preflight.porting import preflight_port;"
         "preflight_port(sys.argv[1], None, (), (), force=False);"
         "print(sorted({'torch', 'prefect', 'pandas'} & {*sys.modules}))"
     )

@@ -8,12 +8,12 @@ import yaml
 from projects import run_command
 
 from commands import files_in, megaferry
-from megaferry.porting.contracts import CONTRACTS
+from megaferry.porting.gates.contracts import CONTRACTS
 from megaferry.profiles import InputError
-from megaferry.tasks.porting_job import GATES
+from megaferry.tasks.preflight.porting import GATES
+from megaferry.tasks.preflight.training import preflight_training
 from megaferry.tasks.training_fsdp import export_checked
-from megaferry.tasks.training_job import preflight_training
-from megaferry.training.checkpoints import iterations
+from megaferry.training.backends.checkpoints import iterations
 from megaferry.training.job import Job
 
 DELIVERABLES = {

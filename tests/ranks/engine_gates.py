@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformer_engine.pytorch import LayerNormLinear
 
-from megaferry.training.process import as_rank
+from megaferry.training.launch.process import as_rank
 from verifying import statuses, verified
 
 if __name__ == "__main__":

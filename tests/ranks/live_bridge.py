@@ -13,7 +13,7 @@ from megaferry.bridge import AutoBridge
 from megaferry.bridge.formats.chunks import ChunkStore
 from megaferry.bridge.model.build import start_parallel_state
 from megaferry.bridge.model.loading import sharded_metadata
-from megaferry.training.process import as_rank
+from megaferry.training.launch.process import as_rank
 
 
 def run(case, rank):

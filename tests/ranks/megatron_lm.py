@@ -17,7 +17,7 @@ from megatron.training.arguments import parse_args, validate_args
 from megatron.training.models.gpt import GPTModelBuilder
 
 from megaferry.bridge.model.build import start_parallel_state
-from megaferry.training.process import as_rank
+from megaferry.training.launch.process import as_rank
 from tiny import tokens
 
 ON_A_CPU = """

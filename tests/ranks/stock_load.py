@@ -9,7 +9,7 @@ from megatron.core.dist_checkpointing.core import CheckpointingException
 from transformer_engine.pytorch import LayerNormLinear
 
 from megaferry.bridge.model.build import single_rank
-from megaferry.training.process import as_rank
+from megaferry.training.launch.process import as_rank
 from stock import loaded_model, logits_of
 
 

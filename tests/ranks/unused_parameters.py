@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from megaferry.profiles import load_profile
-from megaferry.training.fsdp import sharding
-from megaferry.training.process import as_rank
+from megaferry.training.backends.fsdp2 import sharding
+from megaferry.training.launch.process import as_rank
 
 
 class Fork(nn.Module):

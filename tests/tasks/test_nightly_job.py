@@ -3,7 +3,7 @@
 import pytest
 
 from megaferry.profiles import InputError, load_profile
-from megaferry.tasks.nightly_job import preflight_nightly
+from megaferry.tasks.preflight.nightly import preflight_nightly
 
 MATRIX = """
 models: [mine, org/theirs@main]

@@ -3,8 +3,7 @@
 import pytest
 
 from megaferry.profiles import InputError
-from megaferry.tasks import run_folder
-from megaferry.tasks.run_folder import RunFolder
+from megaferry.tasks.runs.folder import RunFolder
 from megaferry.validation.evidence import Findings, judged
 
 
@@ -33,7 +32,7 @@ def test_finished_stage_is_reused_until_its_inputs_or_files_change(tmp_path):
 
 def test_upgrade_redoes_a_stage_unless_it_is_too_dear(tmp_path, monkeypatch):
     does_work(tmp_path)
-    monkeypatch.setattr(run_folder, "code_version", lambda: "newer")
+    monkeypatch.setattr("megaferry.tasks.runs.folder.code_version", lambda: "newer")
     assert not does_work(tmp_path, survives_upgrades=True)
     assert does_work(tmp_path)
 

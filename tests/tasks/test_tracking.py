@@ -8,15 +8,15 @@ import pytest
 from commands import files_in
 from megaferry.profiles import EnvironmentFailure, InputError, Profile, load_profile
 from megaferry.profiles.matrix import Matrix
-from megaferry.tasks import catalog
-from megaferry.tasks.baselines import check_regression
-from megaferry.tasks.embedded import DEFAULTS
-from megaferry.tasks.logbook import Logbook
 from megaferry.tasks.reporting import store_evidence
-from megaferry.tasks.run_folder import RunFolder
-from megaferry.tasks.store import Store
-from megaferry.tasks.tracking import Tracker, tracked
-from megaferry.tasks.uploading import upload
+from megaferry.tasks.runs import catalog
+from megaferry.tasks.runs.folder import RunFolder
+from megaferry.tasks.tracking.baselines import check_regression
+from megaferry.tasks.tracking.embedded import DEFAULTS
+from megaferry.tasks.tracking.run_record import RunRecord
+from megaferry.tasks.tracking.store import Store
+from megaferry.tasks.tracking.tracker import Tracker, tracked
+from megaferry.tasks.tracking.uploading import upload
 from megaferry.validation.evidence import Command, Evidence, Findings, Stage, Training, judged
 
 
@@ -62,7 +62,9 @@ def assert_logged_once(run_id):
 
 def test_a_retry_duplicates_nothing(tmp_path):
     found = {
-        log_job(Tracker(Logbook(key="one", name="migrate")), tmp_path, evidence_of()).mlflow.run_id
+        log_job(
+            Tracker(RunRecord(key="one", name="migrate")), tmp_path, evidence_of()
+        ).mlflow.run_id
         for _ in range(2)
     }
     (run_id,) = found

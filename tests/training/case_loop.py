@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from megaferry.training.job import Job
-from megaferry.training.process import as_rank
+from megaferry.training.launch.process import as_rank
 from megaferry.training.rank import Trainer
-from megaferry.training.vitals import Vitals
+from megaferry.training.resiliency.health import RankHealth
 
 DONE = "done.json"
 
@@ -21,7 +21,7 @@ DONE = "done.json"
 def run_cases(workspace, faults, run, reset=lambda: None):
     """Give `run` each case's trainer and workspace, with the case's fault planted."""
     gc.freeze()
-    with as_rank(workspace) as rank, Vitals() as vitals:
+    with as_rank(workspace) as rank, RankHealth() as health:
         for case in json.loads((workspace / "cases.json").read_text()):
             job = Job.read(Path(case["workspace"]))
             print("case", job.workspace, flush=True)  # noqa: T201
@@ -33,7 +33,7 @@ def run_cases(workspace, faults, run, reset=lambda: None):
             with pytest.MonkeyPatch.context() as patch:
                 if case["fault"]:
                     faults[case["fault"]](patch)
-                run(Trainer(job, rank, vitals), job.workspace)
+                run(Trainer(job, rank, health), job.workspace)
             dist.barrier()
             reset()
             _end_groups()

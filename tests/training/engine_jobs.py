@@ -8,12 +8,12 @@ import many_jobs
 from case_loop import run_cases
 
 from megaferry.bridge.model import layers
-from megaferry.training.mcore import feeding
+from megaferry.training.backends.megatron import microbatches
 
 
 def _change_packs(change, patch):
-    sound = feeding.PackedSeqParams
-    patch.setattr(feeding, "PackedSeqParams", lambda **given: sound(**given | change(given)))
+    sound = microbatches.PackedSeqParams
+    patch.setattr(microbatches, "PackedSeqParams", lambda **given: sound(**given | change(given)))
 
 
 def _whole_sequences(given):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from case_loop import run_cases
 
-from megaferry.training.fsdp import backend, causal, saving
+from megaferry.training.backends.fsdp2 import backend, causal, saving
 
 
 def _mean_of_means(patch):

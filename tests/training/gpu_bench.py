@@ -9,8 +9,8 @@ import pytest
 from case_loop import DONE
 from workbench import Workbench, importing_tests
 
-from megaferry.training import checkpoints
-from megaferry.training.launcher import LOG, Torchrun
+from megaferry.training.backends import checkpoints
+from megaferry.training.launch.launcher import LOG, Torchrun
 from megaferry.training.run import prepare
 from tiny import edit_config, edit_tensors
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import nvidia_resiliency_ext
 import psutil
 
-from megaferry.training.process import as_rank
-from megaferry.training.vitals import Vitals
+from megaferry.training.launch.process import as_rank
+from megaferry.training.resiliency.health import RankHealth
 
 if __name__ == "__main__":
     workspace = Path(sys.argv[1])
-    with as_rank(workspace) as rank, Vitals() as vitals:
-        vitals.beat()
+    with as_rank(workspace) as rank, RankHealth() as health:
+        health.beat()
         if rank == 1 and (workspace / "kill").exists():
             (workspace / "kill").unlink()
             signal.raise_signal(signal.SIGKILL)
@@ -27,4 +27,4 @@ if __name__ == "__main__":
             "listening": [c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN],
         }
         (workspace / f"{rank}.json").write_text(json.dumps(seen))
-        vitals.beat()
+        health.beat()

@@ -9,16 +9,18 @@ from case_loop import run_cases
 from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
-from megaferry.bridge import importing
-from megaferry.training.mcore import backend, feeding, lora, shards, state
+from megaferry.bridge.convert import importing
+from megaferry.training.backends.megatron import backend, lora, microbatches, shards, state
 
 #: The size of each block that this case has read from checkpoints, under `count_reads`.
 _READS = []
 
 
 def _attend_across_samples(patch):
-    sound = feeding._on_device
-    patch.setattr(feeding, "_on_device", lambda i, t, p, _, packed: sound(i, t, p, None, packed))
+    sound = microbatches._on_device
+    patch.setattr(
+        microbatches, "_on_device", lambda i, t, p, _, packed: sound(i, t, p, None, packed)
+    )
 
 
 def _mean_of_means(patch):

@@ -15,7 +15,7 @@ from megaferry.training import (
     check_nvrx_straggler_detection,
     safe_shutdown_nvrx_straggler_manager,
 )
-from megaferry.training.process import as_rank
+from megaferry.training.launch.process import as_rank
 
 
 def run(seconds, *, work=None, sees_waiting=False, **settings):

@@ -8,11 +8,11 @@ import torch
 from workbench import Case, apart
 
 from launching import run_ranks
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.exporting import find_target
+from megaferry.bridge.convert.exporting import find_target
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
+from megaferry.bridge.megatron.weights import count_parameters
 from megaferry.bridge.tensors import read
-from megaferry.bridge.weights import count_parameters
-from megaferry.training.mcore.state import saved_state
+from megaferry.training.backends.megatron.state import saved_state
 from stock import architecture_of, gap, megatron_logits
 from tiny import FAMILIES, hf_logits, tensors_in
 

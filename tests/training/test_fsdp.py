@@ -19,13 +19,13 @@ from workbench import (
 
 from commands import megaferry
 from megaferry.profiles import InputError
-from megaferry.tasks.preflight import preflight
-from megaferry.tasks.training_job import preflight_training
-from megaferry.training import checkpoints
-from megaferry.training.fsdp.exporting import export
-from megaferry.training.launcher import launch
+from megaferry.tasks.preflight.migration import preflight
+from megaferry.tasks.preflight.training import preflight_training
+from megaferry.training.backends import checkpoints
+from megaferry.training.backends.fsdp2.exporting import export
+from megaferry.training.launch.launcher import launch
 from megaferry.training.run import prepare, train
-from megaferry.validation.fsdp_export import check_export
+from megaferry.validation.gates.fsdp_export import check_export
 from tiny import edit_config, edit_tensors, tensors_in
 
 FSDP = {"train.backend": "fsdp2"}
@@ -219,7 +219,8 @@ def test_the_command_trains_exports_and_resumes(bench, tmp_path):
 
 @pytest.mark.slow
 def test_smollm2_gives_the_same_losses_on_both_backends(tmp_path):
-    from megaferry.bridge import AutoBridge, hub
+    from megaferry.bridge import AutoBridge
+    from megaferry.bridge.hf import hub
     from megaferry.profiles import EnvironmentFailure, load_profile
 
     try:

@@ -12,10 +12,10 @@ import torch
 from gpu_bench import REHEARSAL, GpuBench
 from workbench import Case, apart, plain_loop
 
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.exporting import find_target
-from megaferry.training import checkpoints
-from megaferry.training.adapters import adapted_modules
+from megaferry.bridge.convert.exporting import find_target
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
+from megaferry.training.backends import checkpoints
+from megaferry.training.backends.adapters import adapted_modules
 from megaferry.training.run import train
 from tiny import FAMILIES, hf_logits, tensors_in, tokens
 
@@ -203,8 +203,8 @@ def test_the_export_has_learned_what_transformers_has(gpu):
 @pytest.mark.group("fsdp2_resume")
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_the_export_of_fsdp2_passes_its_gate(gpu, precision, tmp_path):
-    from megaferry.training.fsdp.exporting import export
-    from megaferry.validation.fsdp_export import check_export
+    from megaferry.training.backends.fsdp2.exporting import export
+    from megaferry.validation.gates.fsdp_export import check_export
 
     gpu.wait_for(precision)
     job = gpu.jobs[precision]

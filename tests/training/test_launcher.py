@@ -11,7 +11,7 @@ from workbench import importing_tests
 from megaferry.profiles import EnvironmentFailure
 from megaferry.profiles.training import Restarts
 from megaferry.training.events import Failed, Joined, count_restarts
-from megaferry.training.launcher import Launch, launch
+from megaferry.training.launch.launcher import Launch, launch
 
 SALLOC = {"SLURM_JOB_ID": "7", "SLURM_TASKS_PER_NODE": "8(x2)", "SLURM_NNODES": "2"}
 ARRAY_TASK = SALLOC | {"SLURM_ARRAY_TASK_ID": "3", "SLURM_PROCID": "0"}

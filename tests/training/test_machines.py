@@ -11,14 +11,14 @@ from workbench import Case, apart, plain_loop
 
 import engine
 from commands import megaferry
-from megaferry.bridge import hub
+from megaferry.bridge.hf import hub
 from megaferry.profiles import InputError
 from megaferry.tasks import doctor
-from megaferry.tasks.preflight import preflight
-from megaferry.tasks.training_job import preflight_training
-from megaferry.training import devices
-from megaferry.training.checkpoints import iteration
+from megaferry.tasks.preflight.migration import preflight
+from megaferry.tasks.preflight.training import preflight_training
+from megaferry.training.backends.checkpoints import iteration
 from megaferry.training.job import Job
+from megaferry.training.planning import devices
 
 HAS_GPU = "import torch; torch.cuda.is_available = lambda: True\n"
 

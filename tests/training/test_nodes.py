@@ -13,7 +13,7 @@ from commands import MEGAFERRY, megaferry
 from megaferry.profiles import EnvironmentFailure, InputError
 from megaferry.training.events import Follower, Joined, Step
 from megaferry.training.job import Job
-from megaferry.training.meeting import await_meeting, hosting
+from megaferry.training.launch.rendezvous import await_rendezvous, hosting
 from megaferry.training.run import train
 from processes import assert_gone, own_network, running
 
@@ -91,13 +91,13 @@ def test_a_node_ends_its_ranks_when_the_flow_has_gone(bench, tmp_path):
 
 
 def test_a_node_does_not_join_what_a_killed_flow_left(tmp_path):
-    with hosting(tmp_path) as meeting:
-        found = await_meeting(tmp_path, 10)
-        assert (found.folder, found.is_over(10)) == (meeting.folder, False)
-        shutil.copytree(meeting.folder, tmp_path / "meeting-left")
+    with hosting(tmp_path) as rendezvous:
+        found = await_rendezvous(tmp_path, 10)
+        assert (found.folder, found.is_over(10)) == (rendezvous.folder, False)
+        shutil.copytree(rendezvous.folder, tmp_path / "meeting-left")
     assert found.is_over(10)
     with pytest.raises(EnvironmentFailure, match="has asked for nodes"):
-        await_meeting(tmp_path, 1.5)
+        await_rendezvous(tmp_path, 1.5)
 
 
 @pytest.mark.parametrize(

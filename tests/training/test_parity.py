@@ -8,11 +8,11 @@ import torch
 import transformers
 from workbench import Case, apart, batches_of, chat, plain_loop, summed_loss, write_lines
 
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.exporting import find_target
+from megaferry.bridge.convert.exporting import find_target
 from megaferry.bridge.formats.chunks import ChunkStore
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.tensors import read
-from megaferry.training.adapters import adapted_modules
+from megaferry.training.backends.adapters import adapted_modules
 from tiny import FAMILIES, hf_logits, tensors_in, tokens
 
 TOLERANCE = 1e-5

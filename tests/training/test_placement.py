@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 from workbench import importing_tests
 
+from megaferry.common.home import home
 from megaferry.profiles import EnvironmentFailure, InputError
-from megaferry.profiles.home import home
-from megaferry.training.diagnosis import nvrx_problems
 from megaferry.training.job import Job
-from megaferry.training.launcher import launch
-from megaferry.training.placement import RANK_MODULE, idle_gpus
-from megaferry.training.process import check_gpu_count
+from megaferry.training.launch.diagnosis import nvrx_problems
+from megaferry.training.launch.launcher import launch
+from megaferry.training.launch.placement import RANK_MODULE, idle_gpus
+from megaferry.training.launch.process import check_gpu_count
+from megaferry.training.launch.sbatch import batch_script
 from megaferry.training.run import prepare
-from megaferry.training.sbatch import batch_script
 
 CLUSTER = {"machine.nodes": 8, "machine.gpus": 8, "train.global_batch": 64}
 CONTAINER = {"cluster.container": "registry.example#team/megaferry:1"}
@@ -97,15 +97,15 @@ def test_idle_gpus_are_counted_and_either_remedy_leaves_none(job_of, caplog, set
     assert warning in caplog.text
     for remedy in warning.partition(": ")[2].split(", or "):
         changes = (word.split("=") for word in remedy.split() if "=" in word)
-        mended = job_of(CLUSTER | settings | {key: int(value) for key, value in changes})
-        assert mended.layout.ranks == mended.profile.machine.gpus * 8
-        assert idle_gpus(mended.profile, mended.layout) is None
+        fixed = job_of(CLUSTER | settings | {key: int(value) for key, value in changes})
+        assert fixed.layout.ranks == fixed.profile.machine.gpus * 8
+        assert idle_gpus(fixed.profile, fixed.layout) is None
 
 
 def test_a_rank_laid_out_for_the_gpus_of_another_machine_does_not_train_on_the_cpu(
     job_of, monkeypatch
 ):
-    monkeypatch.setattr("megaferry.training.layout.count_gpus", lambda: 1)
+    monkeypatch.setattr("megaferry.training.planning.layout.count_gpus", lambda: 1)
     job = job_of({"machine.gpus": None, "machine.gpu_memory": "80GiB"})
     assert Job.read(job.workspace).profile.machine.gpus == 1
     with pytest.raises(EnvironmentFailure, match="laid out for GPUs, and CUDA does not start on"):

@@ -14,13 +14,13 @@ import pytest
 from nvrx_releases import nvrx  # noqa: F401
 from workbench import Case, Workbench
 
-from megaferry.bridge.checkpoint import open_checkpoint
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import EnvironmentFailure, InputError
 from megaferry.training.events import Follower, Joined, Started, Step
 from megaferry.training.run import prepare, train
 from megaferry.validation.evidence import Evidence
+from megaferry.validation.gates.training import check_training
 from megaferry.validation.reports.pages import write_reports
-from megaferry.validation.training import check_training
 from processes import assert_gone
 
 LONG = {"train.steps": 24, "train.save_every": 4, "parallel.dp": 2}
@@ -201,7 +201,7 @@ def test_a_killed_rank_restarts_the_job_from_its_last_checkpoint(ran, tmp_path):
 
 @pytest.mark.slow
 def test_without_nvrx_torchrun_restarts_a_killed_rank(ran, tmp_path, monkeypatch):
-    monkeypatch.setattr("megaferry.training.launcher.find_spec", lambda _: None)
+    monkeypatch.setattr("megaferry.training.launch.launcher.find_spec", lambda _: None)
     trained = sabotaged(ran, tmp_path, lambda pids: os.kill(pids[1], signal.SIGKILL))
     assert "--ft-" not in trained.launch.command
     assert (trained.restarts, trained.saved.losses) == (1, ran.losses("undisturbed"))

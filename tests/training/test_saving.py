@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaferry.bridge.boxes import at, volume, whole
-from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.formats.chunks import ChunkStore
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.model.build import single_rank
-from megaferry.profiles.errors import EnvironmentFailure, InputError
-from megaferry.training.mcore.saving import Saver
-from megaferry.training.mcore.shards import Shard, Slice, boxes_between, fill
+from megaferry.common.errors import EnvironmentFailure, InputError
+from megaferry.training.backends.megatron.saving import Saver
+from megaferry.training.backends.megatron.shards import Shard, Slice, boxes_between, fill
 from stock import architecture_of
 from strategies import shapes
 

@@ -9,16 +9,17 @@ import pytest
 import torch
 from workbench import profile_of
 
-from megaferry.bridge import AutoBridge, hub
-from megaferry.bridge.layouts import Layout
-from megaferry.bridge.source import read_config
+from megaferry.bridge import AutoBridge
+from megaferry.bridge.hf import hub
+from megaferry.bridge.hf.source import read_config
+from megaferry.bridge.megatron.layouts import Layout
 from megaferry.profiles import InputError, Profile, load_profile
-from megaferry.training.costs import memory_per_rank
 from megaferry.training.job import check_training
-from megaferry.training.layout import micro_batch, stage_ends
-from megaferry.training.overrides import config_fields
+from megaferry.training.planning.costs import memory_per_rank
+from megaferry.training.planning.layout import micro_batch, stage_ends
+from megaferry.training.planning.overrides import config_fields
+from megaferry.training.planning.start import plan_random
 from megaferry.training.run import prepare, train
-from megaferry.training.start import plan_random
 from tiny import FAMILIES, tensors_in, tiny_model
 
 
@@ -161,7 +162,7 @@ def test_a_model_that_fits_no_layout_is_refused_with_its_need(real_configs):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_configs_for_transformer_engine_validate(bench, family):
     from megaferry.bridge.model.build import single_rank, transformer_config
-    from megaferry.training.mcore.configs import transformer_settings
+    from megaferry.training.backends.megatron.configs import transformer_settings
 
     model = architecture(bench.source(family))
     # For FP8 experts, and for the two fusions below, the config looks for the library itself.
@@ -179,8 +180,8 @@ def test_packs_reach_transformer_engine_with_their_bounds():
     import numpy as np
 
     from megaferry.bridge.model.build import single_rank
+    from megaferry.training.backends.megatron.microbatches import micro_batches
     from megaferry.training.data.batches import Batch
-    from megaferry.training.mcore.feeding import micro_batches
 
     positions = np.array([[0, 1, 2, 0], [0, 0, 1, 2]])
     with single_rank():

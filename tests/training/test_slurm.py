@@ -16,12 +16,12 @@ from workbench import apart, plain_loop
 
 from commands import MEGAFERRY, megaferry
 from megaferry.profiles import EnvironmentFailure, InputError
-from megaferry.training.diagnosis import slurm_problems
 from megaferry.training.events import Follower, Joined, Note, Step, Stopped
 from megaferry.training.job import Job
+from megaferry.training.launch.diagnosis import slurm_problems
+from megaferry.training.launch.sbatch import batch_script
 from megaferry.training.run import prepare, train
-from megaferry.training.sbatch import batch_script
-from megaferry.validation.training import check_training
+from megaferry.validation.gates.training import check_training
 from processes import assert_gone, own_network, running, until
 
 pytestmark = pytest.mark.slow

@@ -16,10 +16,10 @@ from megaferry.training import (
     NVRxStragglerDetectionManager,
     check_nvrx_straggler_detection,
     safe_shutdown_nvrx_straggler_manager,
-    stragglers,
 )
 from megaferry.training.events import StragglerReport
-from megaferry.training.launcher import launch
+from megaferry.training.launch.launcher import launch
+from megaferry.training.resiliency import stragglers
 
 
 @pytest.fixture(scope="module")

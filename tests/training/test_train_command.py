@@ -12,13 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from workbench import write_lines
 
-from megaferry.bridge import hub
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.source import open_source
+from megaferry.bridge.hf import hub
+from megaferry.bridge.hf.source import open_source
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.training.job import Job
 from megaferry.training.run import train
-from megaferry.validation.adapters import with_adapter
 from megaferry.validation.evidence import judged
+from megaferry.validation.gates.adapters import with_adapter
 from megaferry.validation.subject import Subject
 from tiny import tiny_model
 

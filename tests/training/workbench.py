@@ -14,13 +14,13 @@ from tokenizers import Tokenizer, decoders, models
 
 import engine as harness
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import load_profile
-from megaferry.training import checkpoints
-from megaferry.training.adapters import plan_adapter_export
+from megaferry.training.backends import checkpoints
+from megaferry.training.backends.adapters import plan_adapter_export
 from megaferry.training.data.batches import IGNORED, Batches
 from megaferry.training.events import Finished, Follower, Note, Step
-from megaferry.training.launcher import Launch, launch
+from megaferry.training.launch.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
 from tiny import save_tiny
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from megaferry.profiles.matrix import Tolerances
-from megaferry.validation.regression import Measured, compare
+from megaferry.validation.gates.regression import Measured, compare
 
 USUAL = Measured({"logits": 2e-6}, [3.0, 2.5, 2.0], 100, 1e9, {"hardware": "a", "torch": "2.1"})
 

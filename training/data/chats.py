@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...bridge.tensors import Array
-from ...profiles.errors import InputError
+from ...common.errors import InputError
 from .samples import Chat, Message
 
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from ...bridge.staging import write_file, writing
 from ...bridge.tensors import Array
-from ...profiles.errors import InputError, listed
-from ...profiles.home import home
+from ...common.atomic import write_file, writing
+from ...common.errors import InputError, listed
+from ...common.home import home
 from .chats import ChatEncoder
 from .files import Passage, Rows
 from .samples import Chat, Sample, problems_in, sample_of
@@ -91,7 +91,7 @@ class BadRows(InputError):
 
     def __init__(self, problems: list[str]) -> None:
         super().__init__(
-            listed("bad data", problems), "Mend or remove them; docs/data.md shows each format."
+            listed("bad data", problems), "Fix or remove them; docs/data.md shows each format."
         )
         self.problems = problems
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...profiles.errors import EnvironmentFailure, InputError
+from ...common.errors import EnvironmentFailure, InputError
 
 _HUB = re.compile(
     r"hf:(?P<name>[^:@]+)(@(?P<revision>[^:]+))?(:(?P<split>[^:]*)(:(?P<subset>.+))?)?"

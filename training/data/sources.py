@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from ...bridge.hub import CONFIG
-from ...bridge.source import stamp
-from ...profiles.errors import InputError
+from ...bridge.hf.hub import CONFIG
+from ...bridge.hf.source import stamp
+from ...common.errors import InputError
+from ...common.text import counted
 from ...profiles.settings import Profile
-from ...profiles.text import counted
-from ..corpus import default_text
 from .batches import Part, Pool
+from .corpus import default_text
 from .documents import (
     BadRows,
     Documents,

@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import ConcatDataset
 
 from ...profiles.settings import Profile
-from ..data.draws import Samples
-from ..faults import ConfigFault, DataFault, ModelFault, blaming
-from ..seeding import seed_all
+from ..backends.seeding import seed_all
+from ..data.sampler import Samples
+from .faults import ConfigFault, DataFault, ModelFault, blaming
 from .registry import classes_of
 
 
@@ -20,7 +20,7 @@ def build_model(profile: Profile) -> nn.Module:
     plugin, settings = classes_of(profile)[0], profile.model
     method = "_from_config" if profile.train.init == "random" else "from_pretrained"
     doing = f"{method} of the model {settings.model_id}"
-    remedy = f"Mend the code there, or what it reads in {settings.model_path}."
+    remedy = f"Fix the code there, or what it reads in {settings.model_path}."
     seed_all(profile.train.seed)
     with blaming(ModelFault, doing, remedy), _passing_on(settings.extra, "model.extra"):
         model = getattr(plugin, method)(settings.model_path, **settings.extra)
@@ -46,7 +46,7 @@ def build_samples(profile: Profile) -> Samples:
     for path in settings.dataset_path:
         seed_all(profile.train.seed)
         with (
-            blaming(DataFault, f"building the dataset from {path}", "Mend the code or the data."),
+            blaming(DataFault, f"building the dataset from {path}", "Fix the code or the data."),
             _passing_on(settings.extra, "data.dataset_param.extra"),
         ):
             parts.append(plugin(path, **images, **settings.extra))

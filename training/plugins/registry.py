@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...profiles.settings import Profile
-from ..faults import ConfigFault, DataFault, Fault, ModelFault, blaming
 from .contracts import DATASET_METHODS, MODEL_METHODS
+from .faults import ConfigFault, DataFault, Fault, ModelFault, blaming
 from .importing import import_file
 
 
@@ -70,8 +70,8 @@ def register_dataset[C: type](dataset_type: str) -> Callable[[C], C]:
 def load_plugin(name: str, fault: type[Fault] = ConfigFault) -> None:
     """Import an entry of `train.plugin`: a file, or an installed module."""
     if name.endswith(".py") and not Path(name).is_file():
-        raise ConfigFault(f"train.plugin names {name}, which is no file", "Correct the path.")
-    with blaming(fault, f"importing the plugin {name}", "Mend it, or correct train.plugin."):
+        raise ConfigFault(f"train.plugin names {name}, which is not a file", "Correct the path.")
+    with blaming(fault, f"importing the plugin {name}", "Fix it, or correct train.plugin."):
         import_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
 
 

@@ -1,1 +1,1 @@
-"""The verification gates. Each takes a `Subject` and returns `Findings`."""
+"""The gates, one to a file. Each returns `Findings`, and those of `verify` take a `Subject`."""

@@ -6,8 +6,8 @@ from math import prod
 from typing import Any
 
 from ...bridge.boxes import volume
+from ...bridge.megatron.weights import extra_state_keys
 from ...bridge.tensors import TensorInfo
-from ...bridge.weights import extra_state_keys
 from .. import schemas
 from ..evidence import Findings, judged
 from ..subject import RECONVERT, Subject, place_of

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from ...bridge.hf.source import text_name
 from ...bridge.model.live import stream_live
-from ...bridge.source import text_name
 from ..evidence import Findings, judged, skipped, within
-from ..running import memory
-from ..running.candidate import open_candidate
-from ..running.probes import make_probes
-from ..running.reference import open_reference
-from ..running.routing import Routing
-from ..running.trace import FLOOR, MARGIN, Expectation
+from ..models import memory
+from ..models.megatron_model import open_megatron_model
+from ..models.probes import make_probes
+from ..models.reference import open_reference
+from ..models.routing import Routing
+from ..models.trace import FLOOR, MARGIN, Expectation
 from ..subject import RECONVERT, Subject, place_of, weight_behind
 
 _TOKENS = 48
@@ -48,12 +48,12 @@ def check(subject: Subject) -> Findings:
     largest = max(_rms(found.gradient) for found in expected.values())
 
     figures: dict[str, tuple[float, float]] = {}
-    with open_candidate(subject) as candidate:
-        _loss(candidate.run_beside(batch, Routing())[0][0], batch).backward()
-        for parameter in candidate.model.parameters():
+    with open_megatron_model(subject) as megatron:
+        _loss(megatron.run_beside(batch, Routing())[0][0], batch).backward()
+        for parameter in megatron.model.parameters():
             gradient = parameter.grad
             parameter.data = torch.zeros_like(parameter) if gradient is None else gradient
-        for name, gradient in stream_live(candidate.model, plan):
+        for name, gradient in stream_live(megatron.model, plan):
             if wanted := expected.pop(name, None):
                 scale = max(_rms(wanted.gradient), _NEGLIGIBLE * largest, 1e-30)
                 limit = min(_CAP, MARGIN * wanted.noise / scale + FLOOR)
@@ -68,7 +68,7 @@ def check(subject: Subject) -> Findings:
         "gradients",
         f"{len(failing)} gradients differ, most of all that of {worst} "
         f"(relative error {error:.2g}, limit {limit:.2g})",
-        "If the logits gate failed too, mend that first: it names where the fault begins.",
+        "If the logits gate failed too, fix that first: it names where the fault begins.",
         RECONVERT,
         location=place_of(weight.key, weight.layer) if weight else None,
     )

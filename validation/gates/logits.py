@@ -8,12 +8,12 @@ import torch
 from torch.nn.functional import cosine_similarity
 
 from ..evidence import FailedCase, Figure, Findings, LayerError, Location, judged, within
-from ..running import memory
-from ..running.candidate import open_candidate
-from ..running.probes import FAR, Probe, by_length, make_probes
-from ..running.reference import open_reference
-from ..running.routing import Routing
-from ..running.trace import (
+from ..models import memory
+from ..models.megatron_model import open_megatron_model
+from ..models.probes import FAR, Probe, by_length, make_probes
+from ..models.reference import open_reference
+from ..models.routing import Routing
+from ..models.trace import (
     CAP,
     FLOOR,
     MARGIN,
@@ -123,9 +123,9 @@ def check(
         with open_reference(subject) as reference:
             for expected in batches:
                 reference.run_with_twins(expected)
-        with open_candidate(subject) as candidate:
+        with open_megatron_model(subject) as megatron:
             for expected in batches:
-                comparison.add(expected, candidate.run_beside(expected, comparison.routing)[1])
+                comparison.add(expected, megatron.run_beside(expected, comparison.routing)[1])
         metrics, limits = comparison.figures()
         if bf16:
             metrics |= _bf16_drift(subject, batches)
@@ -154,7 +154,7 @@ def _bf16_drift(subject: Subject, batches: list[Expectation]) -> dict[str, Figur
     probe, exact = rows.get("text") or next(iter(rows.values()))
     short: list[Probe] = [probe.shortened(_BF16_TOKENS)]
     drift: dict[str, Figure] = {}
-    for side, opened in (("megatron", open_candidate), ("transformers", open_reference)):
+    for side, opened in (("megatron", open_megatron_model), ("transformers", open_reference)):
         with opened(subject, torch.bfloat16) as model:
             logits = model.logits(short)[0].float().cpu()
         if logits.shape[-1] == exact.shape[-1]:

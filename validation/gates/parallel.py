@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from ...bridge.layouts import Layout
-from ...training.launcher import launch
-from ...training.layout import NoLayoutFits, layout_to_check
+from ...bridge.megatron.layouts import Layout
+from ...training.launch.launcher import launch
+from ...training.planning.layout import NoLayoutFits, layout_to_check
 from ..evidence import Command, Findings, Location, judged, now, skipped, within
-from ..running import memory, sharded
-from ..running.probes import make_probes
-from ..running.reference import open_reference
-from ..running.trace import OUTPUT, Expectation
+from ..models import memory, sharded
+from ..models.probes import make_probes
+from ..models.reference import open_reference
+from ..models.trace import OUTPUT, Expectation
 from ..subject import Subject
 
 #: What a rank's process holds beside its part of the model.

@@ -6,14 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from ...bridge.checkpoint import contradicting
-from ...bridge.conversion import default_workers
-from ...bridge.exporting import Exported
+from ...bridge.convert.exporting import Exported
+from ...bridge.convert.shards import default_workers
 from ...bridge.formats.chunks import ChunkStore
 from ...bridge.formats.files import DamagedError
+from ...bridge.megatron.checkpoint import contradicting
+from ...bridge.megatron.weights import ROUTER_BIAS
 from ...bridge.plan import View
 from ...bridge.tensors import DTYPES, PRECISIONS, TensorInfo, bits, blocks, read
-from ...bridge.weights import ROUTER_BIAS
 from ..causes import confirmed_cause
 from ..evidence import FailedCase, Findings, Location, judged
 from ..subject import RECONVERT, Subject, place_of, weight_behind

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...bridge import hub, record
 from ...bridge.formats.files import read_json
-from ...training.corpus import default_text, load_tokenizer
+from ...bridge.hf import hub
+from ...bridge.megatron import record
+from ...training.data.corpus import default_text, load_tokenizer
 from ..evidence import Findings, Location, judged, skipped
 from ..subject import Subject
 

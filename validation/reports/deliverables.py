@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from ...bridge.staging import write_file, writing
+from ...common.atomic import write_file, writing
 from ..evidence import FORMAT, Evidence, Findings
 from ..port_record import Claim, Port
 from .rendering import render

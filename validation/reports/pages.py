@@ -3,7 +3,7 @@
 import base64
 from pathlib import Path
 
-from ...bridge.staging import write_file, writing
+from ...common.atomic import write_file, writing
 from .. import evidence as record
 from ..evidence import Evidence
 from ..schemas import evidence_tables

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ...profiles.text import printable
+from ...common.text import printable
 from . import wording
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from megaferry.bridge.config import map_config
-from megaferry.bridge.inspection import inspect_model
+from megaferry.bridge.convert.inspection import inspect_model
+from megaferry.bridge.hf.config import map_config
 from megaferry.profiles import InputError, load_profile
 from tiny import YARN
 

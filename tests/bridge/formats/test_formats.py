@@ -26,9 +26,9 @@ from torch.distributed.checkpoint.metadata import (
 
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.boxes import locate, shape_of, whole
-from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.formats import chunks, files, safetensors, torch_dist, torch_file
 from megaferry.bridge.formats.chunks import ChunkStore
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.model.live import to_torch
 from megaferry.bridge.tensors import DTYPES, TensorInfo, read
 from megaferry.profiles import InputError

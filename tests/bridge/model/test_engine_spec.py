@@ -13,8 +13,8 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
 from megaferry.bridge.families.registry import BUILT_IN
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.model.build import single_rank, transformer_config
 from stock import architecture_of
 from tiny import save_tiny

@@ -8,8 +8,8 @@ import torch
 
 from launching import run_ranks
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
-from megaferry.bridge.inspection import inspect_model
+from megaferry.bridge.convert.inspection import inspect_model
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import InputError, Profile
 from stock import gap
 from tiny import FAMILIES, assert_same_tensors, edit_config, hf_logits, save_tiny, tensors_in

@@ -7,7 +7,7 @@ import torch
 
 from launching import run_ranks
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.checkpoint import open_checkpoint
+from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.model.build import single_rank
 from megaferry.profiles import InputError
 from stock import gap, logits_of

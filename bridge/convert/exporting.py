@@ -1,0 +1,188 @@
+"""Lay out an export: a Megatron checkpoint as a Hugging Face model."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...common.atomic import Staging, check_apart
+from ...common.errors import InputError, listed
+from ...profiles.settings import Convert
+from ..boxes import Box, split, whole
+from ..formats import safetensors
+from ..formats.chunks import ChunkStore
+from ..formats.files import DamagedError, parse_json
+from ..hf import hub
+from ..hf.config import HFConfig, map_config
+from ..hf.source import assets_of, config_bytes, preview_source, read_config
+from ..megatron.checkpoint import Checkpoint
+from ..megatron.stored_config import LIKE
+from ..megatron.weights import ROUTER_BIAS
+from ..plan import Plan, View
+from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, main_dtype
+from .shards import Conversion, Piece, Shard, batches, shard_bytes
+
+_log = logging.getLogger(__name__)
+_PIECE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    """The Hugging Face model that a checkpoint becomes.
+
+    Attributes:
+        config: Its config.
+        assets: Its config and tokenizer files.
+        names: Its tensors, where they are known.
+    """
+
+    config: HFConfig
+    assets: Mapping[str, bytes]
+    names: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A checkpoint, read as Hugging Face tensors."""
+
+    weights: View
+    carried: ChunkStore
+    tensors: Mapping[str, TensorInfo]
+
+    def read_into(self, key: str, box: Box, out: Array) -> None:
+        """Fill `out` with a box of a tensor."""
+        (self.carried if key in self.carried.tensors else self.weights).read_into(key, box, out)
+
+
+def find_target(checkpoint: Checkpoint, like: str | Path | None, options: Convert) -> Target:
+    """Find the config and tokenizer: in `like`, in our record, or in the checkpoint's settings.
+
+    Raises:
+        InputError: They cannot be known, or describe another model than the checkpoint's.
+    """
+    origin, stored = checkpoint.record, checkpoint.config
+    if stored:
+        stored.check_supported()
+    if origin:
+        ignored = (*options.ignore_fields, *origin.ignore_fields)
+        options = options.model_copy(update={"ignore_fields": ignored})
+    names = list(origin.tensors) if origin else []
+    if like is not None:
+        location = hub.locate(like)
+        config = read_config(location, options)
+        hub.download(location, weights=False)
+        target = Target(config, assets_of(location, config), names or _names_in(location, options))
+    elif origin:
+        assets = checkpoint.assets()
+        entries = parse_json(assets.get(hub.CONFIG, b""), checkpoint.folder / hub.CONFIG)
+        target = Target(map_config(entries, options), assets, names)
+    elif stored:
+        entries = stored.hf_config()
+        target = Target(map_config(entries, options), {hub.CONFIG: config_bytes(entries)})
+    else:
+        raise InputError(f"{checkpoint.folder} holds weights, but no config", LIKE)
+
+    model = target.config.architecture
+    if stored and (differences := stored.over(model).differences(model)):
+        problems = [f"{name} is {a}, not {b}" for name, (a, b) in differences.items()]
+        raise InputError(
+            listed(f"{stored.origin} and the Hugging Face config disagree", problems),
+            "Give --like a model whose config.json has the values that it was run with.",
+        )
+    return target
+
+
+def _names_in(location: hub.Location, options: Convert) -> list[str]:
+    try:
+        source = preview_source(location, options)
+    except DamagedError:  # Such as a clone without its large files; the names are not needed.
+        return []
+    return [n for n in source.store.tensors if n not in source.plan.carried] if source else []
+
+
+def as_hf(checkpoint: Checkpoint, plan: Plan, weights: ChunkStore) -> Exported:
+    """Present a checkpoint's weights under Hugging Face's names, in the types they came in."""
+    origin, carried = checkpoint.record, ChunkStore(checkpoint.carried)
+    tensors = plan.as_hf(weights.tensors)
+    if origin and not origin.trained:
+        # Tensors that share a key with wider ones were widened, and narrow again exactly.
+        for key, info in weights.tensors.items():
+            sources = plan.to_megatron.sources(key) if key in plan.megatron else []
+            types = {name: origin.tensors.get(name, info.dtype) for name in sources}
+            if len(set(types.values())) > 1 and set(types.values()) <= set(WEIGHT_DTYPES):
+                tensors |= {name: replace(tensors[name], dtype=types[name]) for name in types}
+    if lost := [name for name in plan.carried if name not in carried.tensors]:
+        raise DamagedError(listed(f"{checkpoint.folder} has lost tensors that it carried", lost))
+    return Exported(View(weights, plan.to_hf, tensors), carried, tensors | carried.tensors)
+
+
+def plan_export(
+    checkpoint: Checkpoint, destination: Path, options: Convert, like: str | Path | None = None
+) -> Conversion:
+    """Check a checkpoint and lay out its Hugging Face folder. Nothing is written yet."""
+    destination = destination.expanduser().resolve()
+    sources = [checkpoint.folder, *([Path(like)] if like and Path(like).is_dir() else [])]
+    check_apart(destination, sources)
+    target = find_target(checkpoint, like, options)
+    plan = target.config.plan(dict.fromkeys(target.names))
+    store = as_hf(checkpoint, plan, checkpoint.weights(plan))
+
+    lossy: list[str] = []
+    if options.dtype:
+        store, lossy = _cast(store, plan, PRECISIONS[options.dtype])
+    files = dict(target.assets)
+    untouched = checkpoint.record and not checkpoint.record.trained and not options.dtype
+    if not untouched:
+        # transformers loads weights in the type that the config names.
+        entries = dict(target.config.entries)
+        keys = [key for key in ("dtype", "torch_dtype") if key in entries] or ["dtype"]
+        stated = entries | dict.fromkeys(keys, main_dtype(store.tensors))
+        files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
+    if not checkpoint.record and not files.keys() & hub.TOKENIZER_FILES:
+        _log.warning("The export has no tokenizer. --like MODEL copies one from that model.")
+
+    shards, starts = _lay_out(store, options.shard_size)
+    files |= starts
+    job = hashlib.sha256(checkpoint.fingerprint().encode() + b"".join(files.values())).hexdigest()
+    return Conversion(Staging(destination, job), shards, files, lossy)
+
+
+def _cast(store: Exported, plan: Plan, dtype: str) -> tuple[Exported, list[str]]:
+    # A router's bias is added to scores that lie close together, so it keeps its precision.
+    kept = {m.source for m in plan.moves if m.target.endswith(ROUTER_BIAS)} | {*plan.carried}
+    cast = {name: info for name, info in store.tensors.items() if name not in kept}
+    rounded = sorted({info.dtype for info in cast.values()} - {dtype}) if dtype != "float32" else []
+    tensors = {**store.tensors, **{name: replace(info, dtype=dtype) for name, info in cast.items()}}
+    steps = [f"weights of {' and '.join(rounded)} are rounded to {dtype}"] if rounded else []
+    return replace(store, tensors=tensors), steps
+
+
+def _lay_out(store: Exported, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
+    """Return the shards, and each file's header with the index."""
+    tensors = store.tensors
+    total = sum(info.nbytes for info in tensors.values())
+    groups = list(batches(tensors, lambda name: tensors[name].nbytes, file_bytes))
+    shards: list[Shard] = []
+    files: dict[str, bytes] = {}
+    index: dict[str, str] = {}
+    for number, names in enumerate(groups, start=1):
+        part = f"-{number:05d}-of-{len(groups):05d}" if len(groups) > 1 else ""
+        file = f"model{part}.safetensors"
+        # Wider types first, so that every tensor is aligned.
+        names.sort(key=lambda name: -tensors[name].itemsize)
+        files[file] = safetensors.header({name: tensors[name] for name in names})
+        index |= dict.fromkeys(names, file)
+        pieces: list[Piece] = []
+        position = len(files[file])
+        for name in names:
+            for box in split(whole(tensors[name].shape), _PIECE_BYTES // tensors[name].itemsize):
+                pieces.append(Piece(store, name, box, position))
+                position += pieces[-1].nbytes
+        grouped = batches(pieces, lambda piece: piece.nbytes, shard_bytes(total))
+        shards += [Shard(file, batch) for batch in grouped]
+    if len(groups) > 1:
+        listing = {"metadata": {"total_size": total}, "weight_map": index}
+        files[hub.WEIGHT_FILES[1]] = json.dumps(listing, indent=2, sort_keys=True).encode() + b"\n"
+    return shards, files

@@ -1,0 +1,157 @@
+"""Lay out an import: a Hugging Face model as a Megatron `torch_dist` checkpoint."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from ...common.atomic import Staging, check_apart, check_destination, staging_folder
+from ...common.errors import InputError
+from ...profiles.settings import Convert
+from ..architecture import Architecture
+from ..boxes import Box, point, split, whole
+from ..formats import torch_dist, torch_file
+from ..formats.chunks import chunk_bytes, chunk_info
+from ..formats.torch_dist import Chunks, Span
+from ..hf import hub
+from ..hf.source import Source, assets_of, open_source, preview_source
+from ..megatron import record, run_config
+from ..megatron.weights import extra_state_keys, weights_of
+from ..plan import Plan
+from ..tensors import TensorStore, main_dtype
+from .shards import Conversion, Piece, Shard, batches, shard_bytes
+
+TRACKER = "latest_checkpointed_iteration.txt"
+# Megatron-LM loads this iteration without asking for an optimizer or --finetune.
+RELEASE = "release"
+# Far below the 4 GiB of a plain zip. Megatron reads whole chunks, so small ones load leaner too.
+CHUNK_BYTES = 64 << 20
+_ITEMS_FILE = "__0_items.distcp"
+_COMMON_STATE = {
+    "checkpoint_version": 3.0,
+    "iteration": 0,
+    "content_metadata": {"singleton_local_shards": False, "chained_optim_avoid_prefix": True},
+}
+
+
+def prepare_import(
+    model: str | Path, destination: Path, options: Convert, *, force: bool
+) -> Conversion:
+    """Find, download and lay out a model, checking what can be checked before each."""
+    if options.dtype:
+        raise InputError(
+            "convert.dtype applies to export; an import keeps each tensor's type",
+            "Leave it out here. Megatron casts the weights when it loads them.",
+        )
+    location = hub.locate(model)
+    resolved = destination.expanduser().resolve()
+    check_apart(resolved, [location.folder])
+    if not staging_folder(resolved).exists():
+        check_destination(resolved, force=force)
+    if location.remote and (preview := preview_source(location, options)):
+        preview.check()
+    return plan_import(open_source(location, options), destination, options)
+
+
+def plan_import(source: Source, destination: Path, options: Convert) -> Conversion:
+    """Check a model and lay out its checkpoint. Nothing is written yet."""
+    destination = destination.expanduser().resolve()
+    check_apart(destination, [source.location.folder])
+    plan, model = source.check().check_tied().plan, source.config.architecture
+    view = plan.as_megatron(source.store)
+
+    weights = _Folder(RELEASE)
+    weights.add(view, _weight_chunks(plan))
+    files = weights.within(index_files(weights.chunks, model, iteration=0))
+    files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
+
+    carried = _Folder(f"{RELEASE}/{record.CARRIED}")
+    if plan.carried:
+        shapes = {name: source.store.tensors[name].shape for name in plan.carried}
+        carried.add(source.store, ((name, whole(shape)) for name, shape in shapes.items()))
+        files |= carried.within(_listing(carried.chunks, {}, []))
+
+    assets = assets_of(source.location, source.config)
+    origin = record.Record(
+        source=str(source.location) if source.location.revision else source.location.folder.name,
+        tensors={name: info.dtype for name, info in source.store.tensors.items()},
+        assets={name: zlib.crc32(content) for name, content in assets.items()},
+        ignore_fields=options.ignore_fields,
+        lossy_steps=source.lossy_steps,
+    )
+    files |= {f"{RELEASE}/{record.ASSETS}/{name}": content for name, content in assets.items()}
+    files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
+    files[TRACKER] = RELEASE.encode()
+
+    job = hashlib.sha256(source.fingerprint().encode() + b"".join(files.values())).hexdigest()
+    shards = weights.shards + carried.shards
+    return Conversion(Staging(destination, job), shards, files, source.lossy_steps)
+
+
+def index_files(chunks: Chunks, model: Architecture, iteration: int) -> dict[str, bytes]:
+    """Return the files that make written chunks a checkpoint, for either kind of layers.
+
+    Transformer Engine's keys point at the same bytes as the local layers'.
+    """
+    aliases = {weight.alias: chunks[weight.key] for weight in weights_of(model) if weight.alias}
+    common = _COMMON_STATE | {"iteration": iteration}
+    items = {torch_dist.COMMON_STATE: torch_file.saved([common])}
+    return _listing(chunks | aliases, items, extra_state_keys(model)) | {
+        "metadata.json": torch_dist.BACKEND,
+        # Older versions of Megatron-Core look for the common state here.
+        "common.pt": torch_file.saved(common),
+    }
+
+
+def _listing(
+    chunks: Chunks, items: Mapping[str, bytes], empty_items: Iterable[str]
+) -> dict[str, bytes]:
+    # All the empty items point at one saved `[None]`.
+    content = torch_file.saved([None])
+    spans = dict.fromkeys(empty_items, Span(_ITEMS_FILE, 0, len(content)))
+    for key, item in items.items():
+        spans[key] = Span(_ITEMS_FILE, len(content), len(item))
+        content += item
+    files = {torch_dist.METADATA: torch_dist.metadata(chunks, spans)}
+    return files | ({_ITEMS_FILE: content} if spans else {})
+
+
+def _weight_chunks(plan: Plan) -> Iterator[tuple[str, Box]]:
+    for weight in plan.weights:
+        for expert in weight.each_expert():
+            yield weight.key, point(weight.index(expert)) + whole(weight.shape)
+
+
+@dataclass
+class _Folder:
+    """Places chunks end to end in the files of one `torch_dist` folder."""
+
+    name: str
+    shards: list[Shard] = field(default_factory=list[Shard])
+    chunks: Chunks = field(default_factory=lambda: {})
+
+    def add(self, store: TensorStore, boxes: Iterable[tuple[str, Box]]) -> None:
+        tensors = store.tensors
+        cut = [
+            (key, part)
+            for key, box in boxes
+            for part in split(box, CHUNK_BYTES // tensors[key].itemsize)
+        ]
+        total = sum(chunk_bytes(tensors[key], box) for key, box in cut)
+        for batch in batches(cut, lambda c: chunk_bytes(tensors[c[0]], c[1]), shard_bytes(total)):
+            file, position = f"__0_{len(self.shards)}.distcp", 0
+            pieces: list[Piece] = []
+            for key, box in batch:
+                info = chunk_info(tensors[key], box)
+                frame = partial(torch_file.frame, torch_dist.label(key, box), info)
+                head, tail = frame(0)
+                span = Span(file, position, len(head) + info.nbytes + len(tail))
+                pieces.append(Piece(store, key, box, position + len(head), frame))
+                self.chunks.setdefault(key, (tensors[key], []))[1].append((box, span))
+                position += span.length
+            self.shards.append(Shard(f"{self.name}/{file}", pieces))
+
+    def within(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {f"{self.name}/{name}": content for name, content in files.items()}

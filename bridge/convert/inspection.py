@@ -1,0 +1,85 @@
+"""What would be converted and how, from a model's config and tensor headers alone."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ...common.errors import InputError
+from ...profiles.settings import Convert
+from ..hf import hub
+from ..hf.config import HFConfig
+from ..hf.source import Source, preview_source, read_config
+from ..megatron.arguments import launch_of
+from ..megatron.layouts import sizes_that_fit
+from ..megatron.weights import count_parameters
+from ..tensors import DTYPES, WEIGHT_DTYPES
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A model's report.
+
+    Attributes:
+        document: What `inspect --json` prints.
+        refusal: Why the model cannot be converted, if it cannot.
+    """
+
+    document: dict[str, Any]
+    refusal: InputError | None = None
+
+
+def inspect_model(model: str | Path, options: Convert) -> Inspection:
+    """Inspect a model without downloading its weights."""
+    location = hub.locate(model)
+    config = read_config(location, options)
+    document: dict[str, Any] = {
+        "model": str(location),
+        "family": config.family.model_type,
+        "fields": [asdict(fate) for fate in config.fates],
+    }
+    try:
+        architecture = config.architecture
+        launch = launch_of(architecture)
+        document |= {
+            "megatron": architecture.megatron_arguments(),
+            "own_layers": architecture.own_layers(),
+            "megatron_lm": asdict(launch) | {"command": str(launch)},
+            "parameters": count_parameters(architecture),
+            "layouts": sizes_that_fit(architecture),
+        }
+        source = preview_source(location, options)
+        document |= _tensors(source.check()) if source else _without_tensors(config)
+    except InputError as refusal:
+        return Inspection(document, refusal)
+    return Inspection(document)
+
+
+def _tensors(source: Source) -> dict[str, Any]:
+    plan, found = source.plan, source.store.tensors
+    reasons = Counter(("carried", reason) for reason in plan.carried.values())
+    reasons += Counter(("dropped", reason) for reason in source.dropped.values())
+    reasons += Counter(("alias", f"repeats {original}") for original in plan.tied.values())
+    written = [
+        *plan.as_megatron(source.store).tensors.values(),
+        *map(found.__getitem__, plan.carried),
+    ]
+    return {
+        "tensors": [
+            {"fate": "moved", "count": len(plan.hf), "reason": "weights of the Megatron model"},
+            *({"fate": f, "count": count, "reason": why} for (f, why), count in reasons.items()),
+        ],
+        "checkpoint_bytes": sum(info.nbytes for info in written),
+        "lossy_steps": source.lossy_steps,
+    }
+
+
+def _without_tensors(config: HFConfig) -> dict[str, Any]:
+    config.plan()
+    stated = config.entries.get("dtype") or config.entries.get("torch_dtype")
+    dtype = "bfloat16" if config.quantization else stated if stated in WEIGHT_DTYPES else "float32"
+    return {
+        "tensors": None,
+        "checkpoint_bytes": count_parameters(config.architecture) * DTYPES[dtype].numpy.itemsize,
+        "lossy_steps": [config.quantization.description] if config.quantization else [],
+    }

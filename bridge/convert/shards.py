@@ -1,0 +1,236 @@
+"""Run a conversion: shards that any number of workers write in any order, and then publish."""
+
+import os
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Event
+from typing import NamedTuple
+
+import numpy as np
+
+from ...common.atomic import Staging, check_destination, write_file, writing
+from ...common.errors import EnvironmentFailure
+from ..boxes import Box, shape_of
+from ..formats.chunks import chunk_bytes, crc32
+from ..tensors import BLOCK_BYTES, DTYPES, TensorStore, blocks
+
+#: Told of each further run of bytes that is done.
+type Progress = Callable[[int], None]
+
+# A shard is the work that a kill can cost, and a task of the flow.
+_LEAST_SHARD_BYTES = 128 << 20
+_MOST_SHARDS = 512
+# The disk is handed the bytes in runs of this size, so that it writes while we copy.
+_WRITEBACK_BYTES = 16 << 20
+
+
+class Piece(NamedTuple):
+    """A box of a tensor, and where in a file it goes.
+
+    Attributes:
+        store: Where it is read.
+        key: The tensor.
+        box: The box.
+        offset: Where its first element goes.
+        frame: Gives the bytes before and after it, from its checksum.
+    """
+
+    store: TensorStore
+    key: str
+    box: Box
+    offset: int
+    frame: Callable[[int], tuple[bytes, bytes]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its elements."""
+        return chunk_bytes(self.store.tensors[self.key], self.box)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Pieces that one worker writes to one file, which other shards may share."""
+
+    file: str
+    pieces: Sequence[Piece]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its elements."""
+        return sum(piece.nbytes for piece in self.pieces)
+
+
+def shard_bytes(total: int) -> int:
+    """Return the size of a shard. It depends on the model alone, never on the workers."""
+    return max(_LEAST_SHARD_BYTES, total // _MOST_SHARDS)
+
+
+def batches[T](items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Group items in their order, each group up to `most` in size unless one item is more."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        if batch and total + size(item) > most:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size(item)
+    if batch:
+        yield batch
+
+
+def default_workers() -> int:
+    """Return enough workers to keep the cores busy while some wait for the disk."""
+    return min(2 * len(os.sched_getaffinity(0)), 16)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """An import or an export that has been checked and laid out, but not yet written.
+
+    Attributes:
+        staging: Where it is built.
+        shards: The weights.
+        files: Everything else, by name. A file that shards write to gets these bytes as its start.
+        lossy_steps: What it does that cannot be undone.
+    """
+
+    staging: Staging
+    shards: Sequence[Shard]
+    files: Mapping[str, bytes]
+    lossy_steps: Sequence[str] = ()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the weights."""
+        return sum(shard.nbytes for shard in self.shards)
+
+    def pending(self) -> list[int]:
+        """Return the shards that have yet to be written."""
+        shards = range(0 if self.staging.published else len(self.shards))
+        return [index for index in shards if not self.staging.is_finished(index)]
+
+    def run(
+        self, *, force: bool = False, workers: int | None = None, progress: Progress | None = None
+    ) -> Path:
+        """Write what is left to write with a pool of threads, and publish it."""
+        stop = Event()
+
+        def advance(count: int) -> None:
+            if stop.is_set():
+                raise _StoppedError
+            if progress:
+                progress(count)
+
+        with self.claimed(force=force), ThreadPoolExecutor(workers or default_workers()) as pool:
+            pending = self.pending()
+            advance(self.nbytes - sum(self.shards[index].nbytes for index in pending))
+            try:
+                futures = [pool.submit(self.write_shard, index, advance) for index in pending]
+                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                    future.result()
+            finally:
+                stop.set()
+                pool.shutdown(cancel_futures=True)
+            return self.publish(force=force)
+
+    @contextmanager
+    def claimed(self, *, force: bool) -> Generator[None]:
+        """Hold the destination while shards are written, once there is room for them."""
+        with self.staging.claimed(force=force):
+            folder = self.staging.folder
+            needed = sum(self.shards[index].nbytes for index in self.pending())
+            needed += sum(map(len, self.files.values()))
+            if needed > (free := shutil.disk_usage(folder).free):
+                raise EnvironmentFailure(
+                    f"{self.staging.destination} needs {needed / 1e9:,.3f} GB more, "
+                    f"and its disk has {free / 1e9:,.3f} GB free",
+                    "Free some space or give another destination, then run the command again.",
+                )
+            yield
+
+    def write_shard(self, index: int, progress: Progress | None = None) -> None:
+        """Write one shard and flush it. Doing so twice does no harm."""
+        shard = self.shards[index]
+        path = self.staging.output / shard.file
+        with writing(self.staging.destination):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _Writer(path, progress) as writer:
+                for piece in shard.pieces:
+                    writer.write(piece)
+            self.staging.finish(index)
+
+    def publish(self, *, force: bool = False) -> Path:
+        """Add the small files, and rename the whole into place."""
+        if not self.staging.published:
+            # Something else may have taken the name in the meantime.
+            check_destination(self.staging.destination, force=force)
+            shared = {shard.file for shard in self.shards}
+            with writing(self.staging.destination):
+                for name, content in self.files.items():
+                    if name in shared:
+                        with _Writer(self.staging.output / name) as writer:
+                            writer.put(content, 0)
+                    else:
+                        write_file(self.staging.output / name, content)
+                self.staging.publish()
+        return self.staging.destination
+
+
+class _StoppedError(Exception):
+    """Ends a worker, because another failed or the user interrupted."""
+
+
+class _Writer:
+    """Copies pieces into one file through one small buffer, and flushes it at the end."""
+
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._buffer = np.empty(BLOCK_BYTES, np.uint8)
+        self._progress = progress
+
+    def __enter__(self) -> "_Writer":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            if failure is None:
+                os.fdatasync(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+    def write(self, piece: Piece) -> None:
+        info = piece.store.tensors[piece.key]
+        position = handed = piece.offset
+        crc = 0
+        for box in blocks(info, piece.box):
+            block = self._buffer[: chunk_bytes(info, box)]
+            typed = block.view(DTYPES[info.dtype].numpy).reshape(shape_of(box))
+            piece.store.read_into(piece.key, box, typed)
+            if piece.frame:
+                crc = crc32(block.data, crc)
+            self.put(block.data, position)
+            position += len(block)
+            if position - handed >= _WRITEBACK_BYTES:
+                handed = self._start_writeback(handed, position)
+            if self._progress:
+                self._progress(len(block))
+        if piece.frame:
+            head, tail = piece.frame(crc)
+            self.put(head, piece.offset - len(head))
+            self.put(tail, position)
+
+    def put(self, content: bytes | memoryview, offset: int) -> None:
+        view = memoryview(content)
+        while view:
+            count = os.pwrite(self._descriptor, view, offset)
+            view, offset = view[count:], offset + count
+
+    def _start_writeback(self, start: int, end: int) -> int:
+        # On dirty pages this advice starts their writing, without waiting for it.
+        os.posix_fadvise(self._descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
+        return end

@@ -1,0 +1,206 @@
+"""Find a model, in a folder or on the Hugging Face Hub, and fetch only the files it needs."""
+
+import logging
+import re
+from collections.abc import Collection, Generator, Iterable
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from ...common.errors import EnvironmentFailure, InputError
+from ..formats.files import read_json
+from ..formats.safetensors import DTYPE_NAMES
+from ..tensors import TensorInfo
+
+_log = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+#: The files that hold or list the weights, in the order in which transformers prefers them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# What travels with the weights. Code is kept as data, for a config that names it.
+_ASSETS = (
+    *(CONFIG, "generation_config.json", *TOKENIZER_FILES, "tokenizer_config.json", "*.tiktoken"),
+    *("merges.txt", "vocab.txt", "added_tokens.json", "special_tokens_map.json", "*.model"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),
+)
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Location:
+    """A model whose `config.json` is on this machine.
+
+    Attributes:
+        name: Its Hub id, or its folder.
+        folder: Where its files are, or will be.
+        revision: The commit, for a model from the Hub.
+        remote: The files that the Hub has. Empty where the folder is all there is.
+    """
+
+    name: str
+    folder: Path
+    revision: str | None = None
+    remote: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+
+def assets(folder: Path) -> list[Path]:
+    """List the config, tokenizer and licence files of a model's folder."""
+    paths = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
+    names = _assets(path.relative_to(folder).as_posix() for path in paths if path.is_file())
+    return [folder / name for name in names]
+
+
+def _assets(names: Iterable[str]) -> list[str]:
+    return sorted(
+        name
+        for name in names
+        if any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in _ASSETS)
+    )
+
+
+def locate(model: str | Path) -> Location:
+    """Find a folder, or pin a Hub id to a commit and fetch its config.
+
+    Raises:
+        InputError: There is no such model, or no access to it.
+        EnvironmentFailure: The Hub cannot be reached, and the model is not in its cache.
+    """
+    path = Path(model).expanduser()
+    if path.name == CONFIG and path.is_file():
+        path = path.parent
+    if path.is_dir():
+        if not (path / CONFIG).exists():
+            raise InputError(f"{path} has no {CONFIG}", "Give the folder of a Hugging Face model.")
+        return Location(str(path.resolve()), path.resolve())
+    match = _HUB_ID.fullmatch(model) if isinstance(model, str) and not path.exists() else None
+    if not match:
+        raise InputError(
+            f"{model} is neither a folder nor a Hub id",
+            "Give a model's folder, or an id such as HuggingFaceTB/SmolLM2-135M.",
+        )
+    return _locate_on_hub(match["repository"], match["revision"])
+
+
+def _locate_on_hub(repository: str, revision: str | None) -> Location:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        with _asking_hub(repository):
+            info = _hub().model_info(repository, revision=revision, timeout=_SECONDS)
+            config = Path(_hub().hf_hub_download(repository, CONFIG, revision=info.sha))
+    except EnvironmentFailure:
+        cached = try_to_load_from_cache(repository, CONFIG, revision=revision)
+        if not isinstance(cached, str):
+            raise
+        folder = Path(cached).parent
+        _log.warning("The Hub is out of reach; using the cached commit %s.", folder.name[:12])
+        return Location(repository, folder, folder.name)
+    if revision != info.sha:
+        _remember(config.parent, revision or "main")
+    files = tuple(sibling.rfilename for sibling in info.siblings or ())
+    return Location(repository, config.parent, info.sha, files)
+
+
+def _remember(snapshot: Path, branch: str) -> None:
+    """Note which commit a branch is at, as the Hub's client does, so that offline runs find it."""
+    reference = snapshot.parents[1] / "refs" / branch
+    try:
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        if not reference.exists() or reference.read_text() != snapshot.name:
+            reference.write_text(snapshot.name)
+    except OSError as error:
+        _log.debug("The Hub's cache is read-only: %s", error)
+
+
+def download(location: Location, *, weights: bool = True) -> None:
+    """Fetch a model's tokenizer and, in one format, its weights. Files at hand are not fetched."""
+    first = [name for name in WEIGHT_FILES if name in location.remote][:1] if weights else []
+    _fetch(location, _assets(location.remote) + first)
+    if first and first[0].endswith(".json"):
+        shards = read_json(location.folder / first[0]).get("weight_map", {}).values()
+        _fetch(location, set(shards) & set(location.remote))
+    if weights and location.revision and not location.remote and not has_weights(location.folder):
+        raise EnvironmentFailure(
+            f"the weights of {location.name} are not in the cache, and the Hub is out of reach",
+            "Check the network and HF_HUB_OFFLINE, then run the command again.",
+        )
+
+
+def has_weights(folder: Path) -> bool:
+    """Tell whether a folder holds weights, or at least claims to."""
+    return any((folder / name).is_symlink() or (folder / name).exists() for name in WEIGHT_FILES)
+
+
+def _fetch(location: Location, names: Collection[str]) -> None:
+    if missing := [name for name in names if not (location.folder / name).exists()]:
+        with _asking_hub(location.name):
+            _hub().snapshot_download(
+                location.name, revision=location.revision, allow_patterns=missing
+            )
+
+
+def remote_headers(location: Location) -> dict[str, TensorInfo] | None:
+    """Read the tensor headers of a model on the Hub, without its weights."""
+    if not set(WEIGHT_FILES[:2]) & set(location.remote):
+        return None
+    with _asking_hub(location.name):
+        found = _hub().get_safetensors_metadata(location.name, revision=location.revision)
+    return {
+        name: TensorInfo(DTYPE_NAMES.get(tensor.dtype) or tensor.dtype, tuple(tensor.shape))
+        for file in found.files_metadata.values()
+        for name, tensor in file.tensors.items()
+    }
+
+
+def _hub() -> Any:
+    from huggingface_hub import HfApi
+
+    return HfApi()
+
+
+@contextmanager
+def _asking_hub(repository: str) -> Generator[None]:
+    from huggingface_hub import errors
+
+    sign_in = "set HF_TOKEN or run `hf auth login`"
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repository} is gated, and you have no access to it",
+            f"Accept its terms on its Hub page, then {sign_in}.",
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{repository} has no such revision", "Give a branch, a tag or a commit after the @."
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(
+            f"{repository} lacks a file that a transformers model needs, such as {CONFIG}",
+            "Give a model in transformers' format.",
+        ) from error
+    except Exception as error:  # The client passes on those of its HTTP library, which varies.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            raise InputError(
+                f"{repository} is neither a local directory nor a Hub model that you can access",
+                f"Check its spelling. If it is private or gated, {sign_in}.",
+            ) from error
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise EnvironmentFailure(
+            f"cannot fetch {repository} from the Hub: {reason}",
+            "Check the network, free space and HF_HUB_OFFLINE, then run the command again.",
+        ) from error

@@ -1,0 +1,153 @@
+"""A Hugging Face model, opened for reading: its config, its plan and its tensors."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...common.errors import InputError, listed
+from ...profiles.settings import Convert
+from ..formats.chunks import ChunkStore, StoredTensor
+from ..formats.files import read_json
+from ..formats.pretrained import read_weights
+from ..formats.quantized import Dequantized
+from ..plan import Plan
+from ..tensors import TensorStore, same_bits
+from . import hub
+from .config import HFConfig, map_config
+
+# Where a multimodal model keeps its text model, in transformers 4 and 5.
+_TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
+_DROPPED = "belongs to the multimodal wrapper, which convert.text_only drops"
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model in Hugging Face's form.
+
+    Attributes:
+        location: Where it is.
+        config: Its mapped config.
+        plan: Its plan, for the tensors that it has.
+        store: Those tensors, dequantized.
+        files: The files that hold them.
+        dropped: Tensors that are left behind, each with the reason.
+    """
+
+    location: hub.Location
+    config: HFConfig
+    plan: Plan
+    store: TensorStore
+    files: Sequence[Path] = ()
+    dropped: Mapping[str, str] = field(default_factory=dict[str, str])
+
+    @property
+    def lossy_steps(self) -> list[str]:
+        """What an import does that an export cannot undo."""
+        quantization = self.config.quantization
+        steps = [quantization.description] if quantization else []
+        return steps + (
+            [f"{len(self.dropped)} tensors outside the text model are dropped"]
+            if self.dropped
+            else []
+        )
+
+    def fingerprint(self) -> str:
+        """Return what changes whenever the model's files do."""
+        return self.location.revision or stamp([*self.files, *hub.assets(self.location.folder)])
+
+    def check(self) -> "Source":
+        """Refuse tensors that do not match the config, all at once."""
+        if problems := [f"{n} {p}" for n, p in self.plan.mismatches(self.store.tensors).items()]:
+            raise InputError(
+                listed(f"the tensors of {self.location.name} do not match its config", problems),
+                "Check that config.json and the weights belong together, and are complete.",
+            )
+        return self
+
+    def check_tied(self) -> "Source":
+        """Refuse a head that differs from the embedding it is tied to, as one would be lost."""
+        for copy, original in self.plan.tied.items():
+            if not same_bits(self.store, copy, original):
+                raise InputError(
+                    f"tie_word_embeddings is true, but {copy} differs from {original}",
+                    "Set it to false in config.json to keep both.",
+                )
+        return self
+
+
+def assets_of(location: hub.Location, config: HFConfig) -> dict[str, bytes]:
+    """Return the config and tokenizer files that travel with a model's weights."""
+    folder = location.folder
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in hub.assets(folder)}
+    # transformers reads plain UTF-8 alone.
+    rewrite = not files[hub.CONFIG].lstrip().startswith(b"{") or b"\0" in files[hub.CONFIG]
+    if config.quantization or config.text_only or rewrite:
+        files[hub.CONFIG] = config_bytes(config.entries)
+    return files
+
+
+def config_bytes(entries: Mapping[str, object]) -> bytes:
+    """Write a config as transformers does."""
+    return json.dumps(entries, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def stamp(paths: Iterable[Path]) -> str:
+    """Digest the names, sizes and modification times of files."""
+    seen = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sorted(paths)]
+    return hashlib.sha256(repr(seen).encode()).hexdigest()
+
+
+def read_config(location: hub.Location, options: Convert) -> HFConfig:
+    """Read and map a model's config."""
+    return map_config(read_json(location.folder / hub.CONFIG), options)
+
+
+def open_source(location: hub.Location, options: Convert) -> Source:
+    """Open a model, and download it first if its config can be mapped. Tensors are not checked."""
+    config = read_config(location, options)
+    config.architecture  # noqa: B018  It raises before any weight is fetched.
+    hub.download(location)
+    if not hub.has_weights(location.folder):
+        raise InputError(
+            f"{location.name} has no weights",
+            f"A model needs one of: {', '.join(hub.WEIGHT_FILES)}.",
+        )
+    paths = (location.folder / name for name in hub.WEIGHT_FILES)
+    stored, files = read_weights(next(p for p in paths if p.is_symlink() or p.exists()))
+    return _source(location, config, stored, files)
+
+
+def preview_source(location: hub.Location, options: Convert) -> Source | None:
+    """Open a model's tensor headers without downloading its weights, if it has any."""
+    folder, config = location.folder, read_config(location, options)
+    config.architecture  # noqa: B018
+    if not location.remote or (folder / hub.WEIGHT_FILES[0]).exists():
+        return open_source(location, options) if hub.has_weights(folder) else None
+    headers = hub.remote_headers(location)
+    stored = {name: StoredTensor(info, ()) for name, info in (headers or {}).items()}
+    return _source(location, config, stored, ()) if stored else None
+
+
+def _source(
+    location: hub.Location,
+    config: HFConfig,
+    stored: Mapping[str, StoredTensor],
+    files: Sequence[Path],
+) -> Source:
+    dropped: dict[str, str] = {}
+    if config.text_only:
+        names = {name: text_name(name) for name in stored}
+        dropped = {name: _DROPPED for name, inner in names.items() if inner is None}
+        stored = {inner: stored[name] for name, inner in names.items() if inner}
+    store: TensorStore = ChunkStore(stored)
+    if config.quantization:
+        store = Dequantized(store, config.quantization)
+    return Source(location, config, config.plan(store.tensors), store, files, dropped)
+
+
+def text_name(name: str) -> str | None:
+    """Return the name that a multimodal model's tensor has in its text model, if it is in it."""
+    prefix = next((prefix for prefix in _TEXT_PREFIXES if name.startswith(prefix)), None)
+    return None if prefix is None else _TEXT_PREFIXES[prefix] + name.removeprefix(prefix)

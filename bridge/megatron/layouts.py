@@ -1,0 +1,94 @@
+"""Which parallel layouts divide a model."""
+
+from dataclasses import asdict, dataclass
+from itertools import product
+
+from ..architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes of tensor, pipeline, context, data and expert parallelism."""
+
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    dp: int = 1
+    ep: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """The world size."""
+        return self.tp * self.pp * self.cp * self.dp
+
+    @property
+    def label(self) -> str:
+        """One word to search by, such as `tp2-dp4`."""
+        return "-".join(f"{k}{size}" for k, size in asdict(self).items() if size > 1) or "dp1"
+
+    def __str__(self) -> str:
+        sizes = [f"parallel.{name}={size}" for name, size in asdict(self).items() if size > 1]
+        return " ".join(sizes) or "one rank"
+
+
+def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> list[str]:
+    """Say in each way in which a layout does not divide a model, into stages that may be uneven."""
+    cut = {"attention heads": model.num_attention_heads, "key-value heads": model.num_query_groups}
+    if not all(map(model.has_experts, range(model.num_layers))):
+        cut["MLP units"] = model.ffn_hidden_size
+    if model.num_moe_experts:
+        cut["units of an expert"] = model.moe_ffn_hidden_size or 0
+        cut["units of a shared expert"] = model.moe_shared_expert_intermediate_size or 0
+    if model.multi_latent_attention:
+        cut["latent query units"] = model.q_lora_rank or 0
+        cut["latent key units"] = model.kv_lora_rank + model.qk_pos_emb_head_dim
+    problems = [
+        f"parallel.tp={layout.tp} does not divide this model's {count} {what}"
+        for what, count in cut.items()
+        if count % layout.tp
+    ][:1]
+    if model.num_layers % layout.pp and not (uneven and end_stages(model.num_layers, layout.pp)):
+        problems.append(
+            f"parallel.pp={layout.pp} does not divide this model's {model.num_layers} layers"
+        )
+    if layout.ep > 1 and (model.num_moe_experts or 1) % layout.ep:
+        experts = model.num_moe_experts or "no"
+        problems.append(f"parallel.ep={layout.ep} does not divide this model's {experts} experts")
+    elif layout.cp * layout.dp % layout.ep:
+        problems.append(
+            f"parallel.ep={layout.ep} does not divide parallel.dp x parallel.cp, "
+            f"which is {layout.cp * layout.dp}"
+        )
+    return problems
+
+
+def expert_tp(model: Architecture, layout: Layout) -> int:
+    """Return over how many ranks one expert is cut. Megatron cannot cut one that has biases."""
+    return 1 if model.num_moe_experts and model.add_bias_linear else layout.tp
+
+
+def end_stages(layers: int, stages: int) -> tuple[int, int] | None:
+    """Return how many layers the first and the last stage get, if those between get equally many.
+
+    The ends get the fewest, because they also hold the embedding and the head.
+    """
+    for middle in range(-(-layers // stages), 0, -1):
+        if (ends := layers - middle * (stages - 2)) >= 2:
+            return ends - ends // 2, ends // 2
+    return None
+
+
+def layouts_for(model: Architecture, ranks: int) -> list[Layout]:
+    """List the layouts of this many ranks, without context or expert parallelism, that fit."""
+    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    layouts = (Layout(tp=tp, pp=pp, dp=ranks // (tp * pp)) for tp, pp in product(sizes, sizes))
+    return [layout for layout in layouts if layout.ranks == ranks and not misfits(model, layout)]
+
+
+def sizes_that_fit(model: Architecture) -> dict[str, list[int]]:
+    """List the sizes of tensor, pipeline and expert parallelism that divide a model."""
+    most = {"tp": model.num_query_groups, "pp": model.num_layers, "ep": model.num_moe_experts or 1}
+    return {
+        kind: [n for n in range(1, limit + 1) if not misfits(model, Layout(dp=n, **{kind: n}))]
+        for kind, limit in most.items()
+    }

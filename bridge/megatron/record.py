@@ -1,0 +1,59 @@
+"""What a checkpoint of ours carries beside its weights, so that export needs nothing else."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from ...common.errors import InputError
+from ..formats.files import DamagedError, read_json
+
+#: Within an iteration's folder: the record, the source's config and tokenizer, carried tensors.
+FOLDER = "megaferry"
+RECORD = f"{FOLDER}/record.json"
+ASSETS = f"{FOLDER}/hf"
+CARRIED = f"{FOLDER}/carried"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """Where a checkpoint came from.
+
+    Attributes:
+        source: The model's Hub id and commit, or its folder's name.
+        tensors: The type of each tensor of the source, by name.
+        assets: The CRC-32 of each config and tokenizer file.
+        ignore_fields: The config entries that the user vouched for.
+        lossy_steps: What the import did that cannot be undone.
+        trained: Whether the weights have changed since, so that the source's types no longer apply.
+    """
+
+    source: str
+    tensors: Mapping[str, str]
+    assets: Mapping[str, int]
+    ignore_fields: Sequence[str] = ()
+    lossy_steps: Sequence[str] = ()
+    trained: bool = False
+
+    def to_bytes(self) -> bytes:
+        """Return the record as it is stored."""
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record | None":
+        """Read the record of an iteration's folder, if it has one."""
+        path = folder / RECORD
+        if not path.exists():
+            return None
+        stored = read_json(path)
+        if (version := stored.pop("format", None)) != FORMAT:
+            raise InputError(
+                f"{path} has the format {version}, and this megaferry reads format {FORMAT}",
+                "Upgrade megaferry.",
+            )
+        try:
+            record = cls(**stored)
+            return replace(record, tensors=dict(record.tensors), assets=dict(record.assets))
+        except (TypeError, ValueError) as error:
+            raise DamagedError(f"{path} is damaged: {error}") from error

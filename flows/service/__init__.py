@@ -1,0 +1,6 @@
+"""Prefect's side of the flows.
+
+- `server`: reaching it
+- `up`: a server, a worker and MLflow's UI, as `programs` beside this one
+- `notifying`: telling people of a failure
+"""

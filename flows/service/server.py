@@ -1,0 +1,68 @@
+"""Reach Prefect before a flow starts, so that its absence is a message and not a traceback."""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
+from functools import cache
+
+from prefect.client.orchestration import get_client
+
+from ...common.errors import EnvironmentFailure
+from ...tasks.tracking.embedded import has_prefect_server, in_turn
+
+# Its input ends when this process does, however that happens.
+_WATCHDOG = "import signal, sys; sys.stdin.read(); signal.pidfd_send_signal(int(sys.argv[1]), 9)"
+
+
+def reach_prefect() -> None:
+    """Start the embedded server, or check that the configured one answers."""
+    try:
+        # The embedded server inherits this thread's mask, so Ctrl-C at the terminal spares it. It
+        # has to outlive the flow, which would otherwise keep trying to report its own end.
+        with (
+            nullcontext() if has_prefect_server() else in_turn("prefect"),
+            ThreadPoolExecutor(1, initializer=_block_interrupts) as pool,
+        ):
+            pool.submit(copy_context().run, _greet).result()
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise EnvironmentFailure(
+            f"cannot reach Prefect: {reason}",
+            "Check PREFECT_API_URL, or unset it to use the embedded server.",
+        ) from error
+    embedded = sys.modules.get("prefect.server.api.server")
+    if server := embedded and embedded.SubprocessASGIServer().server_process:
+        _tie(server.pid)
+
+
+def _block_interrupts() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
+def _greet() -> None:
+    with get_client(sync_client=True) as client:
+        client.hello().raise_for_status()
+
+
+@cache
+def _tie(server: int) -> None:
+    """End the embedded server with this process even after SIGKILL, which Prefect cannot see."""
+    with suppress(OSError):  # A kernel without pidfd.
+        handle = os.pidfd_open(server)
+        command = [sys.executable, "-I", "-c", _WATCHDOG, str(handle)]
+        watchdog = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[handle],
+            start_new_session=True,
+        )
+        os.close(handle)
+        atexit.register(watchdog.wait)
+        atexit.register(watchdog.kill)

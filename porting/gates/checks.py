@@ -1,0 +1,160 @@
+"""What the gates `functional` and `reliability` try. Each runs in a process of its own."""
+
+import logging
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...common.errors import InputError
+from ...profiles.settings import Profile
+from ...training.backends.fsdp2.building import fields_of
+from ...training.backends.fsdp2.planning import plugin_files
+from ...training.data.sampler import Sampler, Samples
+from ...training.plugins import register_model
+from ...training.plugins.building import build_model, build_samples
+from ...training.plugins.contracts import check_fields, output_of
+from ...training.plugins.faults import ConfigFault, DataFault, Fault, ModelFault, blaming
+from ...training.plugins.registry import classes_of, load_plugin
+from ...validation.port_record import Check, Probe
+from ..subject import Subject, note_checks
+from ..untouched import refuse_writes
+from .batches import same
+
+_log = logging.getLogger(__name__)
+_UNKNOWN = "no_such_option"
+_DATASET = "data.dataset_param"
+
+
+class _Trial:
+    """Notes each check before it starts, so that one which ends the process is known too."""
+
+    def __init__(self, gate: str, subject: Subject) -> None:
+        refuse_writes(subject.spec.source_repo_path)
+        self._gate, self._checks = gate, list[Check]()
+
+    @contextmanager
+    def that(self, fault: type[Fault], subject: str, text: str) -> Generator[None]:
+        check = Check(gate=self._gate, owner=fault.owner, subject=subject, text=text, passed=False)
+        note_checks(Path(), [*self._checks, check])
+        with blaming(fault, f"checking that {text.replace('`', '')}", "Fix the plugin."):
+            yield
+        self._checks.append(check.model_copy(update={"passed": True}))
+        note_checks(Path(), self._checks)
+        _log.info("ok: %s", text)
+
+
+def functional(subject: Subject) -> None:
+    """Check that the plugins register and build, and that the profile agrees with them."""
+    trial, files = _Trial("functional", subject), subject.target.files
+    with trial.that(ConfigFault, "profile", "the profile is valid, and what it names exists"):
+        profile = subject.profile()
+    listed = [file.resolve() for file in plugin_files(profile)]
+    for fault in (ModelFault, DataFault):
+        if files[fault.owner].resolve() in listed:
+            with trial.that(fault, "train.plugin", f"the {fault.owner} plugin imports"):
+                load_plugin(str(files[fault.owner]), fault)
+    agree = f"`model.model_id`, `{_DATASET}.dataset_type` and `train.plugin` agree"
+    with trial.that(ConfigFault, "train.plugin", agree):
+        classes_of(profile)
+    with trial.that(ModelFault, "from_pretrained", "the model builds"):
+        model = build_model(profile)
+    with trial.that(DataFault, "dataset_path", "the dataset builds, and has samples"):
+        samples = build_samples(profile)
+    with trial.that(DataFault, "collate_fn", "a batch has the fields that `forward` takes"):
+        check_fields(model, fields := _first_batch(samples, profile))
+    with trial.that(ModelFault, "loss", "the model returns a finite `.loss` with a gradient"):
+        _check_learns(model, fields)
+
+
+def reliability(subject: Subject, probe: Probe) -> None:
+    """Try other and really bad settings on the plugins."""
+    trial, profile = _Trial("reliability", subject), subject.profile()
+    path = profile.data.dataset_param.dataset_path[0]
+
+    def changed(key: str, value: Any) -> Profile:
+        return subject.profile({key: value})
+
+    with trial.that(DataFault, "dataset_path", "`dataset_path` may be a string or a list"):
+        forms = (path, [path], [path, path])
+        one, listed, twice = (build_samples(changed(f"{_DATASET}.dataset_path", f)) for f in forms)
+        fields = _first_batch(one, profile)
+        if not same(fields, _first_batch(listed, profile)) or len(twice) != 2 * len(one):
+            raise DataFault(
+                "the same path, read again, gives other samples",
+                "Have the dataset draw from the global generator of torch, numpy or Python.",
+            )
+    with trial.that(ConfigFault, "profile", "an unknown key in a strict section is refused"):
+        for key in (f"{section}.{_UNKNOWN}" for section in ("model", "data", _DATASET, "train")):
+            _refused(lambda key=key: changed(key, 1), key, ConfigFault)
+    for group, build, swallows in (
+        ("model", build_model, probe.model.takes_any_option),
+        (_DATASET, build_samples, probe.data.takes_any_option),
+    ):
+        with trial.that(ConfigFault, f"{group}.extra", f"a key under `{group}.extra` is passed on"):
+            extended = changed(f"{group}.extra.{_UNKNOWN}", 1)
+            if not swallows:  # The source's refusal shows that the key has reached it.
+                _refused(lambda b=build, p=extended: b(p), _UNKNOWN, ConfigFault)
+    with trial.that(ModelFault, "from_pretrained", "`from_pretrained` gives a model that learns"):
+        _check_learns(loaded := build_model(changed("train.init", "pretrained")), fields)
+    with trial.that(
+        ModelFault, "_from_config", "`_from_config` gives its like, with fresh weights"
+    ):
+        _check_learns(fresh := build_model(changed("train.init", "random")), fields)
+        _check_fresh(fresh, loaded, has_weights=probe.model.has_weights)
+    mistakes: Sequence[tuple[type[Fault], str, str]] = (
+        (ConfigFault, "model.model_id", "no_such_id"),
+        (ConfigFault, "train.plugin", "no_such_plugin.py"),
+        (ConfigFault, "model.model_path", "no_such_path"),
+        (DataFault, f"{_DATASET}.dataset_type", "no_such_type"),
+        (DataFault, f"{_DATASET}.dataset_path", "no_such_path"),
+    )
+    for fault, key, value in mistakes:
+        with trial.that(fault, key, f"a wrong `{key}` is refused, with what to do"):
+            _refused(lambda k=key, v=value: classes_of(changed(k, v)), value, fault)
+    with trial.that(ConfigFault, "model.model_id", "an id cannot be registered twice"):
+        name = str(profile.model.model_id)
+        _refused(lambda: register_model(name)(type(loaded)), name, ConfigFault)
+
+
+def _first_batch(samples: Samples, profile: Profile) -> Any:
+    draws = Sampler(samples, range(len(samples)), size=2, seed=profile.train.seed)
+    return fields_of(draws.at(1), slice(None))
+
+
+def _check_learns(model: nn.Module, fields: Any) -> None:
+    loss = output_of(model(**fields)).loss
+    if not (loss.requires_grad and loss.isfinite()):
+        problem = "has no gradient" if loss.isfinite() else f"is {loss.item()}"
+        raise ModelFault(f"the model's .loss {problem}", "Return the source's loss unchanged.")
+    loss.backward()  # pyright: ignore[reportUnknownMemberType]
+    with torch.no_grad():
+        output_of(model.eval()(**fields))
+
+
+def _check_fresh(fresh: nn.Module, loaded: nn.Module, *, has_weights: bool) -> None:
+    ours, theirs = dict(fresh.named_parameters()), dict(loaded.named_parameters())
+    remedy = "Have _from_config in the model's plugin build the model without loading weights."
+    if {n: p.shape for n, p in ours.items()} != {n: p.shape for n, p in theirs.items()}:
+        raise ModelFault("_from_config and from_pretrained give different parameters", remedy)
+    if has_weights and all(parameter.equal(theirs[name]) for name, parameter in ours.items()):
+        raise ModelFault("_from_config gives the pretrained weights", remedy)
+
+
+def _refused(attempt: Callable[[], object], word: str, fault: type[Fault]) -> None:
+    """Have something fail, with an error that names the mistake and has a remedy."""
+    try:
+        attempt()
+    except InputError as error:
+        if word in error.cause and error.remedy:
+            return
+        raise fault(
+            f"the error for {word} does not name it: {error.cause}", "Fix the plugin."
+        ) from error
+    raise fault(
+        f"{word} was accepted, and had no effect",
+        "Have the plugin pass **extra on to the source, and drop nothing.",
+    )

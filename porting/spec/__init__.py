@@ -1,0 +1,5 @@
+"""A port's spec.
+
+- `schema`: its fields
+- `inputs`: reading and checking one
+"""

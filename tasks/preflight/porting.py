@@ -1,0 +1,116 @@
+"""What `megaferry port` was given, checked before anything is written."""
+
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from ...common.errors import InputError
+from ...common.home import home
+from ...porting.gates import distributed, local
+from ...porting.spec.inputs import read_spec
+from ...porting.subject import Subject
+from ...porting.untouched import hashes, tree_digest
+from ...profiles.loading import is_shipped, load_profile
+from ...training.backends.fsdp2.planning import digest
+from ...training.planning.layout import count_gpus
+from ...validation.evidence import Evidence, Findings
+from ..runs.folder import RunFolder, key
+
+#: All must pass.
+GATES = ("knowledge", "functional", "reliability", "parity", "train", "source_untouched")
+
+
+@dataclass(frozen=True)
+class PortJob:
+    """A port that may start."""
+
+    subject: Subject
+    folder: RunFolder
+
+    @property
+    def name(self) -> str:
+        """What is ported."""
+        return self.subject.spec.model_identity.name
+
+    @cached_property
+    def source_hashes(self) -> dict[str, str]:
+        """The source's files, as they were when this was first asked."""
+        return hashes(self.subject.spec.source_repo_path)
+
+    @cached_property
+    def source_inputs(self) -> str:
+        """A key of all that the source's code is and reads."""
+        spec, assets = self.subject.spec, self.subject.spec.runtime_assets
+        read = digest([assets.model_path, *assets.dataset_path, *filter(None, [assets.image_root])])
+        said = spec.model_dump(mode="json", exclude={"acceptance"})
+        return key(tree_digest(self.source_hashes), read, said)
+
+    def workspace(self, name: str) -> Path:
+        """Return where a gate's processes work."""
+        return self.folder.private / "port" / name
+
+
+def preflight_port(
+    spec: str, out: str | None, profiles: Sequence[str], overrides: Sequence[str], *, force: bool
+) -> PortJob:
+    """The input check: the spec, all that it names, the settings and the destination.
+
+    Raises:
+        InputError: With every problem at once. Nothing has been written.
+    """
+    named = Path(out).expanduser().resolve() if out else None
+    subject = _subject(spec, [home(), *filter(None, [named])], profiles, overrides)
+    plain = re.sub(r"[^\w.-]+", "-", subject.spec.model_identity.name)
+    folder = RunFolder(named or home() / "runs" / f"port-{plain}-{key(subject.file)[:8]}")
+    folder.check({}, sources=[], force=force)
+    for place in (subject.spec.source_repo_path, subject.spec.target_repo_path):
+        if place.is_relative_to(folder.path):
+            raise InputError(f"{folder.path} holds {place}", "Give an --out of its own.")
+    return PortJob(subject, folder)
+
+
+def recheck(spec: str, gate: str, profiles: Sequence[str], overrides: Sequence[str]) -> Evidence:
+    """Run one gate on the files as they are. Nothing is generated, and nothing is left behind."""
+    if gate not in GATES[:-1]:
+        raise InputError(
+            f"{gate} is no gate to run alone", f"Choose among {', '.join(GATES[:-1])}."
+        )
+    subject = _subject(spec, [], profiles, overrides)
+    absent = [file for file in subject.target.files.values() if not file.exists()]
+    if absent and gate != "knowledge":
+        raise InputError(f"{absent[0]} has not been generated", "Run the command without --gate.")
+    with tempfile.TemporaryDirectory(prefix="megaferry-") as scratch:
+        findings = _one_gate(subject, gate, Path(scratch))
+    return Evidence.conclude(findings, (gate,), model=subject.spec.model_identity.name)
+
+
+def _one_gate(subject: Subject, gate: str, scratch: Path) -> Findings:
+    if gate == "functional":
+        return local.check_functional(subject, scratch)
+    known = local.check_knowledge(subject, scratch)
+    if gate == "knowledge" or not (known.holds(()) and known.port and known.port.probe):
+        return known
+    if gate == "reliability":
+        return local.check_reliability(subject, known.port.probe, scratch)
+    return distributed.check_distributed(subject, known.port.probe, scratch)
+
+
+def _subject(
+    file: str, written: list[Path], profiles: Sequence[str], overrides: Sequence[str]
+) -> Subject:
+    problems: list[str] = []
+    try:
+        load_profile(profiles, overrides)
+    except InputError as error:
+        problems.append(f"{error.cause} {error.remedy}")
+    spec = read_spec(file, written, problems)
+    files = (
+        name if is_shipped(name) else str(Path(name).expanduser().absolute()) for name in profiles
+    )
+    gpus = count_gpus() if count_gpus() >= spec.acceptance.world_size else 0
+    return Subject(
+        Path(file).expanduser().absolute(), spec, (*files,), (*overrides,), Path.cwd(), gpus
+    )

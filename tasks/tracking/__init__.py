@@ -1,0 +1,8 @@
+"""Where the evidence is kept.
+
+- `embedded`: the user's Prefect and MLflow, or our own
+- `store`: reaching MLflow
+- `tracker`: logging a run
+- `run_record`: what it has logged, for `uploading` after an outage
+- `baselines`: the nightly's good runs
+"""

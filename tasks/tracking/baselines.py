@@ -1,0 +1,62 @@
+"""A cell's good runs, which MLflow remembers by their tags."""
+
+import logging
+from typing import Any
+
+from ...profiles.matrix import Matrix
+from ...validation.evidence import Evidence, Findings, skipped
+from ...validation.gates.regression import Measured, compare, gate_of
+from ..retrying import retryable
+from .store import Store, reason_of
+from .tracker import Tracker
+
+_log = logging.getLogger(__name__)
+_PARITY_GATES = ("logits", "parallel", "export")
+
+
+@retryable
+def check_regression(
+    cell: str, evidence: Evidence, matrix: Matrix, tracker: Tracker, command: str, accept: bool
+) -> Findings:
+    """Compare a cell that passed its own gates. If it is good, it joins the baseline.
+
+    With `accept` it is not compared, and the baseline begins anew with it.
+    """
+    if not (tracker.store and evidence.mlflow):
+        return skipped(gate_of(cell), "MLflow, which holds the good runs, could not be reached")
+    store, run_id = tracker.store, evidence.mlflow.run_id
+    try:
+        if accept:
+            store.client.set_tag(run_id, "baseline_start", "true")
+            findings = skipped(gate_of(cell), "this run was accepted as the new baseline")
+        else:
+            good = store.search(
+                {"matrix": matrix.name, "cell": cell, "good": "true"}, matrix.baselines
+            )
+            starts = [n for n, run in enumerate(good, 1) if "baseline_start" in run.data.tags]
+            before = [_measured(store, run) for run in good[: min(starts, default=None)]]
+            now = _measured(store, store.client.get_run(run_id))
+            findings = compare(cell, now, before, matrix.tolerances, command)
+        store.client.set_tag(run_id, "good", str(findings.holds(())).lower())
+    except _failures() as error:
+        _log.warning("MLflow failed, so %s was not compared: %s", cell, reason_of(error))
+        return skipped(gate_of(cell), f"MLflow failed: {reason_of(error)}")
+    return findings
+
+
+def _failures() -> tuple[type[Exception], ...]:
+    from mlflow.exceptions import MlflowException
+
+    return MlflowException, OSError
+
+
+def _measured(store: Store, run: Any) -> Measured:
+    metrics, tags, run_id = run.data.metrics, run.data.tags, run.info.run_id
+    provenance = {k.removeprefix("provenance."): v for k, v in tags.items() if "provenance." in k}
+    return Measured(
+        parity={g: metrics[key] for g in _PARITY_GATES if (key := f"{g}.max_abs_diff") in metrics},
+        losses=list(store.history(run_id, "loss").values()),
+        speed=max(store.history(run_id, "tokens_per_s").values()),
+        memory=max(store.history(run_id, "memory_bytes").values()),
+        circumstances=provenance | run.data.params,
+    )

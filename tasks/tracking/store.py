@@ -1,0 +1,69 @@
+"""Reach the MLflow that holds the evidence: the user's, or the embedded one."""
+
+# MLflow is not fully typed.
+# pyright: reportUnknownMemberType=false
+
+import os
+from contextlib import nullcontext
+from typing import Any
+
+from ...common.secrets import redacted
+from .embedded import embedded_artifacts, embedded_tracking_uri, in_turn
+
+_EXPERIMENT = "megaferry"
+
+
+class Store:
+    """One experiment. Making this, and any call of it, raises whatever MLflow does."""
+
+    def __init__(self) -> None:
+        from mlflow import MlflowClient
+
+        self.uri = tracking_uri()
+        is_file = self.uri.startswith("sqlite:")
+        # The first client creates the database's tables, which two must not do at once.
+        with in_turn("mlflow") if is_file else nullcontext():
+            self.client: Any = MlflowClient(self.uri)
+            # Without a server to hold them, artifacts would go to ./mlruns.
+            self.experiment = self._open_experiment(embedded_artifacts() if is_file else None)
+
+    def search(self, tags: dict[str, str], most: int = 1000) -> list[Any]:
+        """Return the runs that have these tags, the newest first. No value may hold a quote."""
+        condition = " and ".join(f"tags.`{name}` = '{value}'" for name, value in tags.items())
+        order = ["attributes.start_time DESC"]
+        return self.client.search_runs(
+            [self.experiment], condition, max_results=most, order_by=order
+        )
+
+    def history(self, run_id: str, metric: str) -> dict[int, float]:
+        """Return a metric's value at each step, in their order."""
+        points = self.client.get_metric_history(run_id, metric)
+        return {p.step: p.value for p in sorted(points, key=lambda p: (p.step, p.timestamp))}
+
+    def link(self, run_id: str) -> str | None:
+        """Return the address of a run's page, if a server shows it."""
+        page = f"{redacted(self.uri).rstrip('/')}/#/experiments/{self.experiment}/runs/{run_id}"
+        return page if self.uri.startswith(("http://", "https://")) else None
+
+    def _open_experiment(self, artifacts: str | None) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _EXPERIMENT
+        if not (found := self.client.get_experiment_by_name(name)):
+            try:
+                return self.client.create_experiment(name, artifacts)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            found = self.client.get_experiment_by_name(name)
+        return found.experiment_id
+
+
+def tracking_uri() -> str:
+    """Return where the evidence goes."""
+    return os.environ.get("MLFLOW_TRACKING_URI") or embedded_tracking_uri()
+
+
+def reason_of(error: Exception) -> str:
+    """Put one of MLflow's errors briefly."""
+    return redacted(str(error)).partition("\n")[0][:200]

@@ -1,0 +1,94 @@
+"""Any causal language model of transformers, as a model that the backend can train."""
+
+# transformers is loosely typed.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from ....common.errors import listed
+from ...data.batches import IGNORED
+from ...plugins.contracts import Output, Wrapper
+from ...plugins.faults import ModelFault, blaming
+
+_REMEDY = "Check that config.json and the weights belong together, and are complete."
+
+
+class CausalLM(Wrapper):
+    """Takes packs of samples, with labels that are shifted already."""
+
+    def __init__(self, model: Any, balancing_loss: float | None = None) -> None:
+        super().__init__(model)
+        self.blocks = tuple(model._no_split_modules or ())
+        own = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
+        self._balancing: float = own if balancing_loss is None else balancing_loss
+        if balancing_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
+            raise ModelFault("transformers gives this model no balancing loss", "Leave it out.")
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            # transformers 5.17 picks torch's fused attention, which leaves the cap out in silence.
+            model.set_attn_implementation("eager")
+        self._takes_packs = _keeps_samples_apart(model)
+
+    @classmethod
+    def from_pretrained(cls, path: Path, **extra: Any) -> Self:
+        """Load a folder, which must hold every weight."""
+        from transformers import AutoModelForCausalLM
+
+        with blaming(ModelFault, f"loading {path} with transformers", _REMEDY):
+            model, found = cast("Any", AutoModelForCausalLM).from_pretrained(
+                path, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+        if missing := sorted(found["missing_keys"]):
+            raise ModelFault(listed(f"{path} lacks weights", missing), _REMEDY)
+        return cls(model, **extra)
+
+    @classmethod
+    def _from_config(cls, path: Path, **extra: Any) -> Self:
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+        return cls(AutoModelForCausalLM.from_config(config, dtype=torch.float32), **extra)
+
+    @torch.no_grad()
+    def add_tokens(self, added: list[int], size: int) -> None:
+        """Make room for new tokens, and start each as the mean of those that the model knew."""
+        model: Any = self.model
+        known = [n for n in range(model.get_input_embeddings().num_embeddings) if n not in added]
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight[added] = table.weight[known].mean(dim=0)
+
+    def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor) -> Output:
+        """Return the mean loss over the labels that count."""
+        options: dict[str, Any] = {"output_router_logits": True} if self._balancing else {}
+        if self._takes_packs:
+            options["position_ids"] = positions
+        else:
+            starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
+            inputs, labels = (
+                pad_sequence(list(packs.flatten().tensor_split(starts)), True, padding)
+                for packs, padding in ((inputs, 0), (labels, IGNORED))
+            )
+        result = self.model(input_ids=inputs, use_cache=False, **options)
+        logits, items = result.logits.flatten(end_dim=1).float(), (labels != IGNORED).sum()
+        loss = cross_entropy(logits, labels.flatten(), reduction="sum") / items.clamp(min=1)
+        balancing = self._balancing * result.aux_loss if self._balancing else None
+        return Output(loss, items, balancing=balancing)
+
+
+@torch.no_grad()
+def _keeps_samples_apart(model: Any) -> bool:
+    """Try whether positions that start again hide the sample before. In an RNN they do not."""
+    tokens, positions = torch.arange(3, 11)[None], torch.arange(4).repeat(1, 2)
+    model.eval()
+    try:
+        packed = model(input_ids=tokens, position_ids=positions, use_cache=False).logits[:, 4:]
+        alone = model(input_ids=tokens[:, 4:], use_cache=False).logits
+    except (TypeError, ValueError, RuntimeError):  # One row for each sample is always right.
+        return False
+    return bool((packed - alone).abs().max() <= 1e-5 * alone.abs().max())

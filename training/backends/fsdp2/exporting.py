@@ -1,0 +1,60 @@
+"""Gather an iteration into one model's files: a Hugging Face folder, or a plugin's state dict."""
+
+# torch and transformers are loosely typed.
+# pyright: reportUnknownMemberType=false
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....bridge.hf import hub
+from ....bridge.tensors import PRECISIONS
+from ....common.atomic import Staging, writing
+from ...job import Job
+from ...plugins.contracts import unwrapped
+from .building import model_of
+from .saving import read_into
+
+WEIGHTS = "model.pt"
+
+
+def gathered(job: Job, iteration: Path) -> nn.Module:
+    """Build the whole model in this process, with an iteration's weights."""
+    model = model_of(job)
+    state = {"model": model.state_dict()}
+    read_into(state, iteration)
+    model.load_state_dict(state["model"])
+    return model
+
+
+def export_dtype(job: Job) -> torch.dtype:
+    """Return the type of the exported weights. A plugin's stay the master weights."""
+    profile = job.profile
+    trained = "float32" if profile.model.model_id else profile.train.dtype
+    return getattr(torch, PRECISIONS[profile.convert.dtype] if profile.convert.dtype else trained)
+
+
+def export(job: Job, iteration: Path, destination: Path) -> None:
+    """Write an iteration's model. The folder appears only when it is complete."""
+    model: Any = unwrapped(gathered(job, iteration))
+    for parameter in model.parameters():
+        if parameter.dtype == torch.float32:
+            parameter.data = parameter.data.to(export_dtype(job))
+    staging = Staging(destination, iteration.name)
+    with staging.claimed(force=True), writing(destination):
+        if staging.published:
+            return
+        if job.profile.model.model_id:
+            torch.save(model.state_dict(), staging.output / WEIGHTS)
+        else:
+            model.save_pretrained(staging.output, max_shard_size=job.profile.convert.shard_size)
+            own = shutil.ignore_patterns(hub.CONFIG)
+            shutil.copytree(job.assets, staging.output, ignore=own, dirs_exist_ok=True)
+        for path in filter(Path.is_file, staging.output.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        staging.publish()

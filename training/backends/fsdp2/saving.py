@@ -1,0 +1,125 @@
+"""Iterations as torch's distributed checkpoints, which load at any number of ranks."""
+
+# torch.distributed is loosely typed.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportPrivateImportUsage=false
+
+import errno
+from collections.abc import Callable, Generator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from pydantic import BaseModel, ConfigDict
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.optim import Optimizer
+
+from ....bridge.formats.files import DamagedError
+from ....bridge.megatron import record
+from ....common.atomic import writing
+from ...job import Job
+from .. import checkpoints
+from ..checkpoints import Progress
+
+SAVED_LOSS = f"{record.FOLDER}/witness.json"
+
+
+class SavedLoss(BaseModel):
+    """What the sharded model computed when it was saved, for the export to be held against.
+
+    Attributes:
+        rows: How many rows of the first step's batch it was given.
+        loss: Its loss on them, in eval mode.
+    """
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+    format: Literal[1] = 1
+    rows: int
+    loss: float
+
+
+class Saver:
+    """Writes and reads one job's iterations. Every rank calls each method together."""
+
+    def __init__(self, job: Job, model: nn.Module, optimizer: Optimizer) -> None:
+        self._job, self._model, self._optimizer = job, model, optimizer
+        # Its own group, so that its collectives are never mixed with a step's.
+        self._group: Any = dist.new_group(backend="gloo")
+        self._pending: tuple[Any, Callable[[], None]] | None = None
+
+    def load(self, step: int) -> None:
+        """Take the weights and the optimizer's state from an iteration."""
+        state = self._state()
+        read_into(state, checkpoints.iteration(self._job.output, step), self._group)
+        set_state_dict(
+            self._model,
+            self._optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+        )
+
+    def write(self, progress: Progress, saved_loss: SavedLoss) -> None:
+        """Save an iteration, or with `train.background_save` copy it and start to."""
+        job = self._job
+        self.finish(wait=True)
+        if dist.get_rank() == 0:
+            with writing(job.output):
+                checkpoints.begin(job, progress.step)
+        dist.barrier()
+        save: Any = dcp.async_save if job.profile.train.background_save else dcp.save
+        folder = checkpoints.unfinished(job, progress.step)
+        with _reporting(job.output):
+            written = save(self._state(), checkpoint_id=folder, process_group=self._group)
+        files = {SAVED_LOSS: saved_loss.model_dump_json().encode()}
+        commit = partial(checkpoints.commit, job, progress.model_copy(deep=True), files)
+        self._pending = written if job.profile.train.background_save else None, commit
+        self.finish(wait=False)
+
+    def finish(self, *, wait: bool) -> None:
+        """Rename the last save into place, after waiting for it or if it has ended."""
+        if not self._pending or not (wait or not self._pending[0] or self._pending[0].done()):
+            return
+        (future, commit), self._pending = self._pending, None
+        with _reporting(self._job.output):
+            if future:
+                future.result()
+            if dist.get_rank() == 0:
+                commit()
+
+    def _state(self) -> dict[str, Any]:
+        model, optimizer = get_state_dict(self._model, self._optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+
+def read_into(state: dict[str, Any], iteration: Path, group: Any = None) -> None:
+    """Fill a state from an iteration, as one of a group's ranks or else alone."""
+    try:
+        dcp.load(state, checkpoint_id=iteration, process_group=group, no_dist=group is None)
+    except dcp.CheckpointException as error:
+        raise DamagedError(
+            f"{iteration} is damaged, or does not fit the model: {_first(error)}",
+            "Move that folder away to resume from the one before it, or give another --out.",
+        ) from error
+
+
+@contextmanager
+def _reporting(output: Path) -> Generator[None]:
+    with writing(output):
+        try:
+            yield
+        except dcp.CheckpointException as error:
+            cause = _first(error)
+            # torch's zip writer reports a failed write as a wrong position in the file.
+            if "unexpected pos" in str(cause) or "file write failed" in str(cause):
+                raise OSError(errno.ENOSPC, "the disk is full, or the file too large") from error
+            raise cause from error
+
+
+def _first(error: dcp.CheckpointException) -> BaseException:
+    """Unwrap one rank's error from those of all."""
+    return next(iter(error.failures.values()))[0]

@@ -1,0 +1,82 @@
+"""Cut a global batch into what one rank passes to `GPTModel`."""
+
+# Megatron-Core is untyped.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor
+
+from ....bridge.model.attention import own_positions
+from ....bridge.model.build import device
+from ...data.batches import IGNORED, Batch
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The arguments of one forward pass, and which of its losses count."""
+
+    arguments: dict[str, Any]
+    counted: Tensor
+
+
+def micro_batches(batch: Batch, size: int, *, end_to_end: bool) -> list[MicroBatch]:
+    """Return this rank's micro-batches.
+
+    Args:
+        batch: The global batch.
+        size: The sequences in each.
+        end_to_end: Join them into one, with the samples' bounds, as Transformer Engine takes packs.
+    """
+    ranks = parallel_state.get_data_parallel_world_size()
+    rank = parallel_state.get_data_parallel_rank()
+    own = (torch.from_numpy(array).chunk(ranks)[rank].split(size) for array in batch)
+    return [(_joined if end_to_end else _stacked)(*part) for part in zip(*own, strict=True)]
+
+
+def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
+    samples = (positions == 0).cumsum(dim=1)
+    places = own_positions(
+        inputs.shape[1],
+        parallel_state.get_context_parallel_world_size(),
+        parallel_state.get_context_parallel_rank(),
+    )
+    # With one sample to a sequence, the causal kernels need no mask.
+    mask = samples.to(device()) if samples.max() > 1 else None
+    return _on_device(inputs[:, places], labels[:, places], positions[:, places], mask, None)
+
+
+def _joined(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
+    length = inputs.shape[1]
+    inputs, labels, positions = (tensor.reshape(1, -1) for tensor in (inputs, labels, positions))
+    starts = (positions[0] == 0).nonzero().flatten()
+    bounds = torch.cat([starts, torch.tensor([positions.numel()])]).to(device(), torch.int32)
+    longest = int(positions.max()) + 1
+    packed = PackedSeqParams(
+        qkv_format="thd",
+        cu_seqlens_q=bounds,
+        cu_seqlens_kv=bounds,
+        max_seqlen_q=longest,
+        max_seqlen_kv=longest,
+        # With this, the experts' balancing loss is each sequence's, as it is for a stack of them.
+        tokens_per_sample=length,
+    )
+    return _on_device(inputs, labels, positions, None, packed)
+
+
+def _on_device(
+    inputs: Tensor, labels: Tensor, positions: Tensor, mask: Tensor | None, packed: Any
+) -> MicroBatch:
+    arguments = {
+        "input_ids": inputs.to(device()),
+        "position_ids": positions.to(device()),
+        "labels": labels.clamp(min=0).to(device()),
+        "attention_mask": mask,
+        "packed_seq_params": packed,
+    }
+    return MicroBatch(arguments, (labels != IGNORED).to(device()))

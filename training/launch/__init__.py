@@ -1,0 +1,10 @@
+"""Starting ranks and other processes.
+
+- `placement`: where a job's ranks start
+- `launcher`: starting and following them on one machine, through `torchrun`
+- `rendezvous`: where several nodes find each other
+- `slurm`: a Slurm job, whose script is `sbatch`
+- `process`: the life of a rank's process
+- `isolated`: a call in a process of its own
+- `diagnosis`: what `doctor` says of all this
+"""

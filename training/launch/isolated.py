@@ -1,0 +1,108 @@
+"""Call a function in a process of its own, so that the foreign code it runs stays out of ours."""
+
+import faulthandler
+import logging
+import os
+import pickle
+import shlex
+import signal
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...common.errors import EnvironmentFailure, MegaferryError
+from ..plugins.faults import TRAIL, Fault
+from .process import PARENT_VARIABLE, die_with_parent
+
+_CALL, _RESULT, _LOG, _TRAIL = "call.pickle", "result.pickle", "output.log", "trail.log"
+
+
+@dataclass(frozen=True)
+class Called[T]:
+    """How a call ended."""
+
+    command: str
+    exit_code: int
+    log: Path
+    outcome: T | MegaferryError
+
+    def result(self) -> T:
+        """Return what the function did, or raise what it raised."""
+        if isinstance(self.outcome, MegaferryError):
+            raise self.outcome
+        return self.outcome
+
+
+def isolated[T](
+    call: Callable[[], T],
+    folder: Path,
+    *,
+    timeout: float | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Called[T]:
+    """Make a call that can be pickled, with `folder` as its working directory."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _RESULT).unlink(missing_ok=True)
+    (folder / _TRAIL).write_text("")
+    (folder / _CALL).write_bytes(pickle.dumps(call))
+    command = [sys.executable, "-P", "-u", "-m", __name__, str(folder)]
+    with (folder / _LOG).open("wb") as log:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(environment or {}), PARENT_VARIABLE: str(os.getpid())},
+            start_new_session=True,
+        )
+    try:
+        ending = f"ended its process with the status {process.wait(timeout)}"
+    except subprocess.TimeoutExpired:
+        ending = f"did not end within {timeout:g} s"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    if (folder / _RESULT).exists():
+        outcome = pickle.loads((folder / _RESULT).read_bytes())
+    else:
+        outcome = _last_seen(folder, ending)
+    return Called(shlex.join(command), process.returncode, folder / _LOG, outcome)
+
+
+def _last_seen(folder: Path, ending: str) -> MegaferryError:
+    """Blame a process that left no result on the owner of the code that it entered last."""
+    last = ["", *(folder / _TRAIL).read_text(errors="replace").splitlines()][-1]
+    owner, _, doing = last.partition(": ")
+    remedy = f"Its output is in {folder / _LOG}."
+    for fault in Fault.__subclasses__():
+        if fault.owner == owner:
+            return fault(f"{doing} {ending}", remedy)
+    return EnvironmentFailure(f"a subprocess {ending}", remedy)
+
+
+def _main(folder: Path) -> int:
+    die_with_parent()
+    faulthandler.enable()
+    os.chdir(folder)
+    logging.getLogger("megaferry").addHandler(logging.StreamHandler())
+    logging.getLogger("megaferry").setLevel(logging.INFO)
+    TRAIL.addHandler(logging.FileHandler(folder / _TRAIL))
+    TRAIL.setLevel(logging.DEBUG)
+    TRAIL.propagate = False
+    try:
+        outcome, status = pickle.loads((folder / _CALL).read_bytes())(), 0
+    except MegaferryError as error:
+        traceback.print_exc()
+        outcome, status = error, 1
+    (folder / _RESULT).write_bytes(pickle.dumps(outcome))
+    return status
+
+
+if __name__ == "__main__":
+    # Without waiting for threads that the foreign code has left.
+    os._exit(_main(Path(sys.argv[1]).resolve()))

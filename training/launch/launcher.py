@@ -1,0 +1,367 @@
+"""Start ranks, follow their events, have them restarted, and leave no process behind."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from ...common.errors import EnvironmentFailure, InputError
+from ...profiles.training import Restarts
+from .. import events
+from ..events import Event, Failed, Finished, Joined
+from .process import PARENT_VARIABLE, RENDEZVOUS_VARIABLE
+
+LOG = "ranks.log"
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 5
+#: What NVRx's monitor logs before it kills a rank.
+_MISSED_HEARTBEAT = "Did not get"
+#: What ft_launcher logs when a GPU or a link fails its check. NVRx 0.4 then exits with status 0.
+_UNHEALTHY = re.compile(r"raised UnhealthyNodeException: (.*)")
+#: Without these, NVRx 0.7 refuses or misreads any Slurm allocation that was not made for it.
+_ANY_ALLOCATION = {
+    "NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": "1",
+    # Nodes are then ordered by name, as they are outside Slurm.
+    "CROSS_SLURM_PROCID": "-1",
+    # With replacement_group_size=1, it waits for no other node of a job array's task.
+    "NVRX_REPLACEMENT_GROUP_ID": "0",
+}
+# NVRx's Unix sockets lie in the scratch folder, and their paths must fit in 107 bytes.
+_LONGEST_TMPDIR = 50
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a launch ended."""
+
+    command: str
+    exit_code: int
+    events: Sequence[Event]
+    log: Path
+
+    @property
+    def finished_ranks(self) -> int:
+        """How many ranks did all their work."""
+        return len({event.rank for event in self.events if isinstance(event, Finished)})
+
+    def check(self) -> "Launch":
+        """Raise the first failing rank's error, if the ranks did not end well."""
+        failures = [event for event in self.events if isinstance(event, Failed)]
+        lasting = next((failure for failure in failures if failure.would_repeat), None)
+        if lasting and lasting.exit_status == InputError.exit_status:
+            raise InputError(lasting.cause, lasting.remedy)
+        if lasting:
+            remedy = lasting.remedy or f"Its traceback is in {self.log}."
+            raise EnvironmentFailure(f"rank {lasting.rank} failed: {lasting.cause}", remedy)
+        unhealthy = _UNHEALTHY.search(self.log.read_text(errors="replace"))
+        if unhealthy and (self.exit_code or not self.finished_ranks):
+            raise EnvironmentFailure(
+                f"NVRx's health check failed: {unhealthy[1]}",
+                f"See {self.log}. Have that node repaired, or run the command on others.",
+            )
+        if self.exit_code:
+            raise EnvironmentFailure(self._loss(), f"See {self.log}, then run the command again.")
+        return self
+
+    def _loss(self) -> str:
+        """Name the rank that went first. The others only complain of having lost it."""
+        attempts, restarts = events.attempts(self.events), events.count_restarts(self.events)
+        after = f", after {restarts} restarts" if restarts else ""
+        if _MISSED_HEARTBEAT in self.log.read_text(errors="replace"):
+            return f"the ranks hung for longer than restarts.hang_timeout or start_timeout{after}"
+        if not attempts:
+            return "the launcher ended before any rank ran"
+        silent: dict[int, None] = {}
+        first: Failed | None = None
+        for event in attempts[-1]:
+            if isinstance(event, Joined):
+                silent[event.rank] = None
+            elif isinstance(event, Failed | Finished):
+                silent.pop(event.rank, None)
+                first = first or (event if isinstance(event, Failed) else None)
+        if first and (not silent or not first.lost_peer):
+            return f"rank {first.rank} failed{after}: {first.cause}"
+        who = f"rank {' or '.join(map(str, sorted(silent)))}" if silent else "a rank"
+        return f"{who} was killed{after}, as happens when memory runs out"
+
+
+class Running(Protocol):
+    """Whatever keeps ranks going: a launcher on this machine, or a scheduler's job."""
+
+    @property
+    def command(self) -> list[str]:
+        """How it is started."""
+        ...
+
+    def start(self) -> None:
+        """Start it."""
+
+    def poll(self) -> int | None:
+        """Return its exit status, once it has ended."""
+
+    def terminate(self) -> None:
+        """Ask the ranks to save and exit."""
+
+    def kill(self) -> None:
+        """End whatever is left of it."""
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """How the launchers of several machines meet.
+
+    Attributes:
+        count: How many there are.
+        folder: One that they share, for this launch alone.
+        address: Where the first of them serves torch's store. Without it, they meet in `folder`.
+        is_first: Whether that is this one.
+    """
+
+    count: int
+    folder: Path
+    address: str | None
+    is_first: bool
+
+
+@dataclass
+class Torchrun:
+    """The launcher of this machine's ranks, as a `Running`. `launch` explains the attributes."""
+
+    module: str
+    workspace: Path
+    ranks: int
+    restarts: Restarts | None = None
+    environment: Mapping[str, str] = field(default_factory=dict[str, str])
+    nodes: Nodes | None = None
+    _process: subprocess.Popen[bytes] | None = field(default=None, init=False)
+
+    @property
+    def command(self) -> list[str]:
+        """How it is started."""
+        return [
+            *(sys.executable, "-m", "megaferry.training.launch.torchrun"),
+            *(f"--nproc-per-node={self.ranks}", f"--monitor-interval={_POLL_SECONDS}"),
+            *("--rdzv-backend=c10d", *self._rendezvous_options()),
+            *(_restart_options(self.restarts) if self.restarts else ()),
+            # The launcher moves to its store's folder, and the ranks stay in this one.
+            *("--no-python", "env", f"--chdir={Path.cwd()}"),
+            *(sys.executable, "-u", "-m", self.module, str(self.workspace)),
+        ]
+
+    def start(self) -> None:
+        """Start it."""
+        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
+        self._scratch = tempfile.TemporaryDirectory(
+            prefix="megaferry-", dir=None if fits else "/tmp"
+        )
+        with (self.workspace / LOG).open("ab") as log:
+            self._process = subprocess.Popen(
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=self._variables(self._scratch.name),
+                # Ctrl-C then reaches this process alone, which ends the others.
+                start_new_session=True,
+            )
+
+    def poll(self) -> int | None:
+        """Return its exit status, once it has ended."""
+        return self._process.poll() if self._process else None
+
+    def terminate(self) -> None:
+        """Ask the ranks to save and exit."""
+        if self._process:
+            self._process.terminate()
+
+    def kill(self) -> None:
+        """End it and all that it started. A checkpoint is complete or absent either way."""
+        if self._process:
+            kill_tree(self._process)
+            self._scratch.cleanup()
+
+    def _rendezvous_options(self) -> list[str]:
+        # Through files by default, because torch's TCP store listens on every interface.
+        nodes, patience = self.nodes, round((self.restarts or Restarts()).start_timeout)
+        address = nodes.address if nodes else None
+        settings = {
+            "store_type": "tcp" if address else "file",
+            "is_host": not nodes or nodes.is_first,
+            "replacement_group_size": 1,
+        }
+        if nodes:
+            waits = ("join_timeout", "read_timeout", "store_connect_wait_seconds")
+            settings |= dict.fromkeys(waits, patience)
+            name = "-".join(nodes.folder.parts[-2:])
+            where = [f"--nnodes={nodes.count}", f"--rdzv-id={name}"]
+        else:
+            where = ["--local-addr=127.0.0.1"]
+        return [
+            *where,
+            f"--rdzv-endpoint={address or 'launchers'}",
+            f"--rdzv-conf={','.join(f'{key}={value}' for key, value in settings.items())}",
+        ]
+
+    def _variables(self, scratch: str) -> dict[str, str]:
+        defaults = {
+            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.ranks)),
+            # On a CPU, faulting in each large tensor anew costs a fifth of a step.
+            "THP_MEM_ALLOC_ENABLE": "1",
+        }
+        ours = {"PYTHONSAFEPATH": "1", "TMPDIR": scratch, PARENT_VARIABLE: str(os.getpid())}
+        ours["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        if not self.nodes:
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+            ours[RENDEZVOUS_VARIABLE] = f"{scratch}/store"
+        elif not self.nodes.address:
+            ours[RENDEZVOUS_VARIABLE] = str(self.nodes.folder / "store")
+        return {**defaults, **os.environ, **_ANY_ALLOCATION, **ours, **self.environment}
+
+
+def launch(
+    module: str,
+    workspace: Path,
+    ranks: int,
+    on_event: Callable[[Event], None] | None = None,
+    *,
+    restarts: Restarts | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Launch:
+    """Run a module on this machine's ranks, with the workspace as its one argument.
+
+    Args:
+        module: What each rank runs, within `process.as_rank`.
+        workspace: Gets the events and the log.
+        ranks: How many.
+        on_event: Gets each event as it arrives.
+        restarts: For a module that resumes and sends heartbeats. Its ranks are restarted if one
+            dies or hangs, are passed this process's SIGTERM, and add to the earlier events.
+        environment: Further variables for the ranks.
+    """
+    running = Torchrun(module, workspace, ranks, restarts, environment or {})
+    return supervise(running, workspace, on_event, resumes=bool(restarts))
+
+
+def supervise(
+    running: Running,
+    workspace: Path,
+    on_event: Callable[[Event], None] | None,
+    *,
+    resumes: bool,
+    is_guest: bool = False,
+) -> Launch:
+    """Start ranks, and relay their events until they have ended.
+
+    Args:
+        running: What keeps them going.
+        workspace: Gets the events and the log.
+        on_event: Gets each event as it arrives.
+        resumes: Whether they are passed this process's SIGTERM, and add to the earlier events.
+        is_guest: Whether another machine has begun the log.
+    """
+    if not resumes:
+        (workspace / events.FILE).unlink(missing_ok=True)
+    if not is_guest:
+        (workspace / LOG).write_bytes(b"")
+    follower, seen = events.Follower(workspace), list[Event]()
+    for _ in follower.new():
+        pass
+    try:
+        running.start()
+        with _passing_sigterm(running) if resumes else nullcontext():
+            status = _follow(running, follower, seen, on_event)
+    finally:
+        running.kill()
+    return Launch(shlex.join(running.command), status, seen, workspace / LOG)
+
+
+def _restart_options(restarts: Restarts) -> list[str]:
+    options = [f"--max-restarts={restarts.limit}"]
+    if not find_spec("nvidia_resiliency_ext"):
+        return options
+    return [
+        *options,
+        f"--ft-rank-heartbeat-timeout={restarts.hang_timeout}",
+        f"--ft-initial-rank-heartbeat-timeout={restarts.start_timeout}",
+        f"--ft-workload-check-interval={min(5, restarts.hang_timeout / 4)}",
+        "--ft-enable-nic-monitor=false",
+        # A rank that has lost a peer cannot save. After SIGTERM, all have a step's time to.
+        f"--workers-stop-timeout={_GRACE_SECONDS}",
+        f"--term-timeout={restarts.hang_timeout}",
+    ]
+
+
+def _follow(
+    running: Running,
+    follower: events.Follower,
+    seen: list[Event],
+    on_event: Callable[[Event], None] | None,
+) -> int:
+    """Relay events until the ranks have ended, or have failed in a way that would only repeat."""
+    while True:
+        status = running.poll()
+        for event in follower.new():
+            seen.append(event)
+            if isinstance(event, Failed) and event.would_repeat:
+                return 1
+            if on_event:
+                on_event(event)
+        if status is not None:
+            return status
+        time.sleep(_POLL_SECONDS)
+
+
+@contextmanager
+def _passing_sigterm(running: Running) -> Generator[None]:
+    """Hand SIGTERM to the ranks, and let it reach this process only once they have saved."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = threading.Event()
+
+    def pass_on(*_: object) -> None:
+        # A second one would cut the launcher's wait for the ranks short.
+        if not received.is_set():
+            received.set()
+            running.terminate()
+
+    before = signal.signal(signal.SIGTERM, pass_on)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if received.is_set():
+        signal.raise_signal(signal.SIGTERM)
+
+
+def kill_tree(process: subprocess.Popen[bytes], *, patience: float = 0) -> None:
+    """End a process and all that it started, after it has had these seconds to obey SIGTERM."""
+    started: list[psutil.Process] = []
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            started = psutil.Process(process.pid).children(recursive=True)
+    if patience:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            process.wait(patience)
+    process.kill()
+    process.wait()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for child in started:
+        with suppress(psutil.Error):
+            child.kill()
+            while child.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

@@ -1,7 +1,0 @@
-"""The Megatron-Core backend. Importing its modules imports Megatron-Core."""
-
-from ...bridge.extensions import hide_unusable
-
-__all__: list[str] = []
-
-hide_unusable()

@@ -1,0 +1,8 @@
+"""What is decided before any rank starts.
+
+- `devices`: this machine's GPUs
+- `layout`: how the job is spread over ranks
+- `costs`: what a step takes
+- `overrides`: checking `megatron.*`
+- `start`: the weights and the tokenizer to start from
+"""

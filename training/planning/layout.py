@@ -1,0 +1,175 @@
+"""Choose how a job is spread over ranks, and refuse what does not fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from math import gcd
+
+from ...bridge.architecture import Architecture
+from ...bridge.megatron.layouts import Layout, end_stages, layouts_for, misfits
+from ...common.errors import InputError, listed
+from ...profiles.settings import Profile
+from .costs import memory_per_rank
+from .devices import find_gpus
+
+# The rest is for the allocator's slack, CUDA's context and NCCL's buffers.
+_USABLE_MEMORY = 0.85
+_ASSUMED_GPU_BYTES = 80 << 30
+# Enough for a forward pass to keep a device busy.
+_MICRO_BATCH_TOKENS = 2048
+
+
+class NoLayoutFits(InputError):
+    """No layout was given, and the GPUs have too little memory for any."""
+
+
+def count_gpus() -> int:
+    """Count the GPUs of this machine on which CUDA works."""
+    return find_gpus().count
+
+
+def gpus_per_node(profile: Profile) -> int:
+    """Return how many GPUs each node has for this job."""
+    return count_gpus() if profile.machine.gpus is None else profile.machine.gpus
+
+
+def choose_layout(model: Architecture, profile: Profile) -> Layout:
+    """Complete the layout in the settings.
+
+    With none given, a CPU gets two ranks. GPUs are all used, as far as the batch allows, with the
+    model split as little as their memory requires.
+
+    Raises:
+        InputError: It does not divide the model. The message lists layouts that do.
+    """
+    given, gpus = profile.parallel, gpus_per_node(profile) * profile.machine.nodes
+    split = given.tp * given.pp * given.cp
+    if gpus and split == given.ep == 1 and not given.dp:
+        return _best_for_gpus(model, profile, gpus)
+    wanted = max(1, (gpus or 2) // split)
+    sizes = [dp for dp in range(wanted, 0, -1) if _divides_batch(dp, profile)]
+    usable = [dp for dp in sizes if dp * given.cp % given.ep == 0]
+    dp = given.dp or next(iter(usable), max(1, given.ep // given.cp))
+    layout = Layout(tp=given.tp, pp=given.pp, cp=given.cp, dp=dp, ep=given.ep)
+    problems = misfits(model, layout, uneven=True)
+    if 0 < gpus < layout.ranks:
+        problems.append(f"it needs {layout.ranks} GPUs, and there are {gpus}")
+    if problems:
+        ranks = min(layout.ranks, gpus or layout.ranks)
+        fitting = ", ".join(map(str, layouts_for(model, ranks)))
+        cause = problems[0] if len(problems) == 1 else listed("the layout does not fit", problems)
+        raise InputError(cause, f"Layouts that fit {ranks} ranks: {fitting}")
+    return layout
+
+
+def layout_to_check(model: Architecture, profile: Profile) -> Layout:
+    """Return the layout that training would take, less the replicas that only repeat its work."""
+    layout = choose_layout(model, profile)
+    return replace(layout, dp=layout.ep // gcd(layout.ep, layout.cp))
+
+
+def micro_batch(profile: Profile, layout: Layout) -> int:
+    """Return the sequences in one forward pass: as given, or as many as keep a pipeline full."""
+    train = profile.train
+    own = train.global_batch // layout.dp
+    most = min(_MICRO_BATCH_TOKENS * layout.cp // train.seq_len, own // layout.pp)
+    # Virtual stages take their micro-batches in groups of one for each stage.
+    group = layout.pp if profile.parallel.vp > 1 else 1
+    return train.micro_batch or next((n for n in range(most, 0, -1) if own % (n * group) == 0), 1)
+
+
+def stage_ends(model: Architecture, profile: Profile, layout: Layout) -> tuple[int, int] | None:
+    """Return the layers of the first and the last stage, or `None` if all stages are equal."""
+    first, last = profile.parallel.first_stage_layers, profile.parallel.last_stage_layers
+    if not (first or last):
+        return end_stages(model.num_layers, layout.pp) if model.num_layers % layout.pp else None
+    share = (model.num_layers - (first or last or 0)) // max(1, layout.pp - 1)
+    return first or share, last or share
+
+
+def is_sequence_parallel(model: Architecture, profile: Profile, layout: Layout) -> bool:
+    """Tell whether tensor-parallel ranks also split the sequence, which experts require."""
+    if profile.parallel.sequence is not None or layout.tp == 1:
+        return bool(profile.parallel.sequence)
+    return bool(model.num_moe_experts) or profile.train.seq_len % (layout.tp * layout.cp) == 0
+
+
+def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
+    """Say in each way in which the batch and the `parallel.*` settings do not fit a layout."""
+    train, given = profile.train, profile.parallel
+    micro = micro_batch(profile, layout)
+    if train.global_batch % (layout.dp * micro):
+        yield (
+            f"train.global_batch={train.global_batch} is no multiple of "
+            f"parallel.dp={layout.dp} x train.micro_batch={micro}"
+        )
+    elif given.vp > 1 and train.global_batch // (layout.dp * micro) % layout.pp:
+        yield f"parallel.vp={given.vp} needs a multiple of parallel.pp={layout.pp} micro-batches"
+    if layout.cp > 1 and train.seq_len % (2 * layout.cp):
+        yield f"train.seq_len={train.seq_len} is no multiple of 2 x parallel.cp={layout.cp}"
+    if is_sequence_parallel(model, profile, layout):
+        if layout.tp == 1:
+            yield "parallel.sequence needs parallel.tp above 1"
+        elif train.seq_len % (layout.tp * layout.cp):
+            yield f"train.seq_len={train.seq_len} is no multiple of parallel.tp x parallel.cp"
+    elif layout.tp > 1 and model.num_moe_experts:
+        yield "a mixture of experts under parallel.tp needs parallel.sequence"
+    if layout.pp > 1:
+        yield from _stage_problems(model, profile, layout)
+    elif given.vp > 1 or given.first_stage_layers or given.last_stage_layers:
+        yield "parallel.vp and the layers of the first and last stage need parallel.pp above 1"
+
+
+def _stage_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
+    between, virtual = layout.pp - 2, profile.parallel.vp
+    ends = stage_ends(model, profile, layout) or (model.num_layers // layout.pp,) * 2
+    stages = [ends[0], *[(model.num_layers - sum(ends)) // max(1, between)] * between, ends[1]]
+    if sum(stages) != model.num_layers or min(stages) < 1:
+        yield (
+            f"a first stage of {ends[0]} layers, a last of {ends[1]} and {between} equal ones "
+            f"between them do not make this model's {model.num_layers}"
+        )
+    elif any(layers % virtual for layers in stages):
+        yield f"parallel.vp={virtual} does not divide stages of {stages} layers"
+
+
+def _divides_batch(dp: int, profile: Profile) -> bool:
+    return profile.train.global_batch % (dp * (profile.train.micro_batch or 1)) == 0
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _best_for_gpus(model: Architecture, profile: Profile, gpus: int) -> Layout:
+    # Tensor parallelism talks too much to leave a node.
+    within_node, ranks = _divisors(gpus_per_node(profile)), _divisors(gpus)
+    candidates = (
+        Layout(tp=tp, pp=pp, cp=cp, dp=dp, ep=ep)
+        for tp, pp, cp, dp in product(within_node, ranks, within_node, ranks)
+        if gpus % (tp * pp * cp * dp) == 0
+        for ep in _divisors(cp * dp)
+    )
+    needs = {
+        layout: memory_per_rank(model, profile, layout, micro_batch(profile, layout))
+        for layout in candidates
+        if not misfits(model, layout, uneven=True)
+        and not any(layout_problems(model, profile, layout))
+    }
+    if not needs:
+        return Layout()  # `layout_problems` says what is wrong with any layout.
+    usable = _USABLE_MEMORY * _gpu_bytes(profile)
+    if fitting := [layout for layout, needed in needs.items() if needed <= usable]:
+        # A small batch leaves GPUs idle rather than have the model split for no reason.
+        return min(fitting, key=lambda f: (-f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, f.ep))
+    leanest = min(needs, key=needs.__getitem__)
+    raise NoLayoutFits(
+        f"no layout of {gpus} GPUs is likely to fit: the leanest, {leanest}, needs about "
+        f"{needs[leanest] / 2**30:.0f} GiB on each, of {usable / 2**30:.0f} that can be used",
+        "Set parallel.recompute=full or train.precision=bf16, shorten train.seq_len, train "
+        "adapters, or add nodes. To try all the same, give the layout yourself.",
+    )
+
+
+def _gpu_bytes(profile: Profile) -> int:
+    return profile.machine.gpu_memory or find_gpus().memory or _ASSUMED_GPU_BYTES

@@ -1,0 +1,116 @@
+"""The adapter's part of the `export` gate: peft merges it into the weights that `hf/` holds."""
+
+# peft and transformers are not fully typed.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from ...bridge.megatron.checkpoint import Checkpoint
+from ...bridge.model.live import to_torch
+from ...bridge.plan import View
+from ...bridge.tensors import read
+from ...training.backends.adapters import WEIGHTS
+from ..evidence import FailedCase, Findings, Location, within
+from ..subject import Subject
+
+# In roundings of a weight's type: one of the base, one of the sum, and DoRA's scaling of both.
+# In fp32, the order in which a product's terms are summed counts for more.
+_ROUNDINGS = {torch.float32: 64, torch.bfloat16: 2, torch.float16: 16}
+
+
+def with_adapter(exported: Findings, subject: Subject, adapter: Path, base: Checkpoint) -> Findings:
+    """Extend the `export` gate, which has held the merged model against the trained checkpoint.
+
+    Args:
+        exported: That gate.
+        subject: The merged model and the trained checkpoint.
+        adapter: The exported adapter.
+        base: The checkpoint that it adapts.
+    """
+    errors = dict(_errors(subject, adapter, base))
+    cases = [
+        FailedCase(
+            gate="export",
+            owner="model",
+            location=Location(tensor=name),
+            symptom=f"peft's merge of the adapter differs from the exported {name}, "
+            f"by {error:.3g} times what rounding explains",
+            fix_actions=[f"Remove {adapter} and run the command again."],
+            recheck_command=subject.recheck_command,
+        )
+        for name, error in errors.items()
+        if not within(error, 1)
+    ][:1]
+    (gate,) = exported.gates
+    worst = float(torch.tensor(list(errors.values())).max())
+    extended = {
+        "status": "failed" if cases else gate.status,
+        "metrics": gate.metrics | {"adapter_error": worst},
+        "limits": gate.limits | {"adapter_error": 1},
+    }
+    return exported.model_copy(
+        update={
+            "gates": [gate.model_copy(update=extended)],
+            "failed_cases": exported.failed_cases + cases,
+        }
+    )
+
+
+def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple[str, float]]:
+    """Merge one linear at a time, so that no model is held. Yield each error over its limit."""
+    source = subject.source
+    weights, plan = base.weights(source.plan), source.plan
+    original = View(weights, plan.to_hf, plan.as_hf(weights.tensors))
+    config = transformers.AutoConfig.from_pretrained(source.location.folder)
+    with torch.device("meta"):
+        hollow = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for module in hollow.modules():
+        # peft puts an adapter on its linear's device. These are on the CPU, and take no memory.
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.zeros(()).expand(parameter.shape), False))
+    model: Any = peft.PeftModel.from_pretrained(
+        hollow, adapter, low_cpu_mem_usage=True, torch_device="cpu"
+    )
+    with safe_open(adapter / WEIGHTS, "pt") as file:
+        strays = {*file.keys()} ^ {
+            *peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        }
+    yield from ((name, torch.inf) for name in sorted(strays))
+    if strays:
+        return
+
+    # A model that was saved without its head lacks the prefix of transformers' names.
+    prefix = source.config.family.base
+    layers = {
+        f"{name}.weight".removeprefix(prefix): module
+        for name, module in model.base_model.model.named_modules()
+        if isinstance(module, peft.tuners.lora.LoraLayer)
+    }
+    for name in plan.hf:
+        found = to_torch(read(source.store, name))
+        expected = to_torch(read(original, name)).float()
+        if layer := layers.get(name.removeprefix(prefix)):
+            expected = _merged(layer, expected)
+        # bf16 training rounds, even where the export is then widened.
+        trained = getattr(torch, subject.profile.train.dtype)
+        rounding = max(torch.finfo(kind).eps * _ROUNDINGS[kind] for kind in (trained, found.dtype))
+        scale = (expected.abs() + expected.abs().mean()).clamp(min=torch.finfo(torch.float32).tiny)
+        yield name, float(((found.float() - expected).abs() / scale).max()) / rounding
+
+
+@torch.no_grad()
+def _merged(layer: Any, weight: Tensor) -> Tensor:
+    linear = layer.float().get_base_layer()
+    hollow, linear.weight = linear.weight, nn.Parameter(weight, requires_grad=False)
+    layer.merge()
+    merged, linear.weight = linear.weight.data, hollow
+    return merged

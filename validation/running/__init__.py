@@ -1,5 +1,0 @@
-"""Runs the two models that the gates compare: the reference, and the checkpoint's."""
-
-from ...bridge.extensions import hide_unusable
-
-hide_unusable()
