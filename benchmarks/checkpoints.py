@@ -23,10 +23,11 @@ from typing import Any
 from megaferry.bridge import AutoBridge
 from megaferry.profiles import Profile, load_profile
 from megaferry.training.backends import checkpoints
+from megaferry.training.backends.base import backend_of
 from megaferry.training.job import Job
 from megaferry.training.launch.launcher import launch
 from megaferry.training.launch.process import as_rank
-from megaferry.training.rank import feeds_of
+from megaferry.training.objectives import objective_of
 from megaferry.training.run import prepare
 
 # The first step allocates the optimizer's state, so the second is the one that counts.
@@ -44,11 +45,9 @@ def measure(job: Job) -> dict[str, int]:
     """Train and save, or resume if that has been done, as one of the job's ranks."""
     import torch
 
-    on_fsdp = job.profile.train.backend == "fsdp2"
-    module = import_module(
-        f"megaferry.training.backends.{'fsdp2' if on_fsdp else 'megatron'}.backend"
-    )
-    progress, batches = checkpoints.progress_of(job), feeds_of(job)[0]
+    import_module(f"megaferry.training.backends.{job.profile.train.backend}.learner")
+    progress, objective = checkpoints.progress_of(job), objective_of(job)
+    batches = objective.batches
     imports, on_gpu, peaks = resident("VmRSS"), torch.cuda.is_available(), dict[str, int]()
 
     @contextmanager
@@ -62,20 +61,17 @@ def measure(job: Job) -> dict[str, int]:
             peaks[f"{name}_gpu"] = torch.cuda.max_memory_allocated()
 
     with phase("resume" if progress.step else "start"):
-        if on_fsdp:
-            backend = module.FsdpBackend(job, progress.step, batches)
-        else:
-            backend = module.MegatronBackend(job, progress.step)
+        learner = backend_of(job.profile).learner(job, objective, progress.step)
     if progress.step:
         with phase("step_after_resume"):
-            backend.step(batches.at(_STEPS + 1), _STEPS + 1)
+            learner.step(batches.at(_STEPS + 1), _STEPS + 1)
         return peaks
     for step in range(1, _STEPS + 1):
         with phase("step"):
-            progress.losses.append(backend.step(batches.at(step), step)[0])
+            progress.losses.append(learner.step(batches.at(step), step)[0])
     with phase("save"):
-        backend.save(progress)
-        backend.finish_saving()
+        learner.save(progress)
+        learner.finish_saving()
     return peaks | {"imports": imports}
 
 

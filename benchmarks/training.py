@@ -78,10 +78,11 @@ def measure(workspace: Path) -> Iterator[dict[str, Any]]:
     """Take the job's steps on both sides, as one of its ranks. Yield figures as they come."""
     import torch
 
-    from megaferry.training.backends.megatron.backend import MegatronBackend
+    from megaferry.training.backends.base import backend_of
+    from megaferry.training.objectives import objective_of
 
     job = Job.read(workspace)
-    train, ours = job.profile.train, MegatronBackend(job, 0).step
+    train, ours = job.profile.train, backend_of(job.profile).learner(job, objective_of(job), 0).step
     batches = Batches(job.data.training, size=train.global_batch, length=train.seq_len, seed=0)
     sides: dict[str, Stepper] = {"megaferry": ours}
     if job.layout.ranks == 1:

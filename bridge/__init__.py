@@ -1,7 +1,8 @@
 """Conversion between Hugging Face and Megatron-Core. It moves bytes, and builds no model.
 
 - `auto`: `AutoBridge`
-- `architecture`: what a model computes
+- `architecture`: what a model computes, in layers of several `kinds`
+- `components`: the parts of a model, and what becomes of each
 - `plan`: every block copy between its two forms, in `boxes` of `tensors`
 - `families`: each architecture's fields and rules
 - `hf`: the Hugging Face side

@@ -3,6 +3,16 @@
 from dataclasses import dataclass, fields
 from typing import Any, Self, cast
 
+from .kinds.attention import Attention
+from .kinds.base import Kind
+from .kinds.dense import Dense
+from .kinds.experts import Experts, ExpertsConfig
+from .kinds.latent import LatentAttention, LatentConfig
+
+#: A layer has the first mixer and the first MLP that claim it.
+MIXERS: tuple[Kind, ...] = (LatentAttention(), Attention())
+MLPS: tuple[Kind, ...] = (Experts(), Dense())
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layers:
@@ -37,47 +47,8 @@ class Layers:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
-    """Fields of `TransformerConfig` for a mixture of experts."""
-
-    num_moe_experts: int | None = None
-    moe_ffn_hidden_size: int | None = None
-    moe_layer_freq: int | tuple[int, ...] = 1
-    moe_router_topk: int = 2
-    moe_router_pre_softmax: bool = False
-    moe_router_score_function: str = "softmax"
-    moe_router_enable_expert_bias: bool = False
-    moe_router_num_groups: int | None = None
-    moe_router_group_topk: int | None = None
-    moe_router_topk_scaling_factor: float | None = None
-    moe_router_dtype: str | None = None
-    moe_shared_expert_intermediate_size: int | None = None
-    moe_shared_expert_gate: bool = False
-    moe_aux_loss_coeff: float = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class LatentAttention:
-    """Fields of `MLATransformerConfig`."""
-
-    multi_latent_attention: bool = False
-    q_lora_rank: int | None = 512
-    kv_lora_rank: int = 512
-    qk_head_dim: int = 128
-    qk_pos_emb_head_dim: int = 64
-    v_head_dim: int = 128
-    rope_type: str = "yarn"
-    rotary_scaling_factor: float = 40
-    original_max_position_embeddings: int = 4096
-    beta_fast: float = 32
-    beta_slow: float = 1
-    mscale: float = 1.0
-    mscale_all_dim: float = 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
 class Yarn:
-    """Attributes that `GPTModel` reads from its config, though they are no fields of it."""
+    """Attributes that `GPTModel` reads from its config, though they are not fields of it."""
 
     yarn_rotary_scaling_factor: float = 1.0
     yarn_original_max_position_embeddings: int = 4096
@@ -139,7 +110,7 @@ TRAINING_ONLY = frozenset(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(OwnLayers, Model, Yarn, LatentAttention, Experts, Layers):
+class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
     """Everything that is needed to build a model, apart from its layout and precision."""
 
     @classmethod
@@ -148,7 +119,7 @@ class Architecture(OwnLayers, Model, Yarn, LatentAttention, Experts, Layers):
         return cls(**{name: frozen(value) for name, value in values.items()})
 
     def group(self, group: type) -> dict[str, Any]:
-        """Return the fields of one of the groups above, as Megatron takes them."""
+        """Return the fields of one of the groups that it is made of, as Megatron takes them."""
         values = {field.name: getattr(self, field.name) for field in fields(group)}
         for name in values.keys() & {"moe_layer_freq", "window_attn_skip_freq"}:
             if not isinstance(values[name], int | None):
@@ -158,10 +129,8 @@ class Architecture(OwnLayers, Model, Yarn, LatentAttention, Experts, Layers):
     def config_arguments(self) -> dict[str, Any]:
         """Return the arguments of `TransformerConfig`, or of `MLATransformerConfig`."""
         arguments = self.group(Layers)
-        if self.num_moe_experts:
-            arguments |= self.group(Experts)
-        if self.multi_latent_attention:
-            arguments |= self.group(LatentAttention) | {"rotary_base": self.rotary_base}
+        for kind in (*MLPS, *MIXERS):
+            arguments |= kind.arguments(self)
         return arguments
 
     def yarn_attributes(self) -> dict[str, Any]:
@@ -179,9 +148,16 @@ class Architecture(OwnLayers, Model, Yarn, LatentAttention, Experts, Layers):
     @property
     def needs_own_layers(self) -> bool:
         """Whether Megatron's stock layer specs would compute something else, or fail."""
-        # The stock local layers cannot build latent attention, or train experts that have biases.
-        biased_experts = self.num_moe_experts and self.add_bias_linear
-        return bool(self.own_layers() or self.multi_latent_attention or biased_experts)
+        return bool(self.own_layers()) or any(kind.needs_own_spec(self) for kind in self.kinds())
+
+    def kinds_of(self, layer: int) -> list[Kind]:
+        """Return a layer's mixer and its MLP."""
+        return [next(k for k in kinds if k.claims(self, layer)) for kinds in (MIXERS, MLPS)]
+
+    def kinds(self) -> list[Kind]:
+        """Return the kinds that any layer has."""
+        found = {kind for layer in range(self.num_layers) for kind in self.kinds_of(layer)}
+        return [kind for kind in (*reversed(MIXERS), *reversed(MLPS)) if kind in found]
 
     def has_experts(self, layer: int) -> bool:
         """Tell whether a layer's MLP is a mixture of experts."""
@@ -206,26 +182,12 @@ class Architecture(OwnLayers, Model, Yarn, LatentAttention, Experts, Layers):
         values["add_qkv_bias"] = self.add_qkv_bias or self.add_bias_linear
         values["seq_len_interpolation_factor"] = self.seq_len_interpolation_factor or 1.0
         unused = set(TRAINING_ONLY)
-        if self.num_moe_experts:
-            values["moe_layer_freq"] = [int(self.has_experts(layer)) for layer in layers]
-            values["moe_router_topk_scaling_factor"] = self.moe_router_topk_scaling_factor or 1.0
-            if self.moe_router_num_groups == self.moe_router_group_topk:
-                values["moe_router_num_groups"] = values["moe_router_group_topk"] = None
-            if all(values["moe_layer_freq"]):
-                unused.add("ffn_hidden_size")
-            if self.moe_router_score_function != "softmax":
-                unused.add("moe_router_pre_softmax")
         if not self.rope_scaling:
             unused.add("rope_scaling_factor")
         if self.position_embedding_type == "learned_absolute":
             unused |= {"rotary_base", "rotary_percent", "rotary_interleaved"}
-        if self.multi_latent_attention:
-            unused |= {"kv_channels", "num_query_groups", "position_embedding_type"}
-            if self.rope_type != "yarn":
-                unused |= {"original_max_position_embeddings", "beta_fast", "beta_slow", "mscale"}
-                unused |= set() if self.mscale_all_dim else {"rotary_scaling_factor"}
-        elif self.softmax_scale is None:
-            values["softmax_scale"] = self.kv_channels**-0.5
+        for kind in (*MIXERS, *MLPS):
+            unused |= kind.normalize(self, values)
         if values["softmax_scale"] is not None:
             values["softmax_scale"] = round(values["softmax_scale"], 12)
         return {name: value for name, value in values.items() if name not in unused}

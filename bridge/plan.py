@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import NamedTuple
 
 from ..common.errors import InputError, listed
 from .architecture import Architecture
 from .boxes import Box, BoxIndex, Shape, locate, point, tiles
+from .components import Component, multi_token_prediction, sort_into
 from .families.family import Family
 from .families.rules import Part
 from .megatron.weights import EMBEDDING, OUTPUT, Weight, weights_of
@@ -67,7 +67,7 @@ class Plan:
         megatron: The shape of each key of the checkpoint.
         moves: From Hugging Face to Megatron.
         tied: Hugging Face tensors that repeat another, each with that other's name.
-        carried: Hugging Face tensors that are only kept for export, each with the reason.
+        others: The Hugging Face tensors that are not moved, each with its component.
     """
 
     weights: Sequence[Weight]
@@ -75,7 +75,17 @@ class Plan:
     megatron: Mapping[str, Shape]
     moves: Sequence[Move]
     tied: Mapping[str, str]
-    carried: Mapping[str, str]
+    others: Mapping[str, Component]
+
+    @cached_property
+    def carried(self) -> dict[str, str]:
+        """The tensors that are only kept for export, each with the reason."""
+        return {name: c.reason for name, c in self.others.items() if c.handling == "carried"}
+
+    @cached_property
+    def dropped(self) -> list[str]:
+        """The tensors that are left behind."""
+        return [name for name, part in self.others.items() if part.handling == "dropped"]
 
     @cached_property
     def to_megatron(self) -> Moves:
@@ -99,6 +109,11 @@ class Plan:
     def hf_shapes(self) -> dict[str, Shape]:
         """The shape of each Hugging Face tensor that can be made from the Megatron model."""
         return {**self.hf, **{copy: self.hf[original] for copy, original in self.tied.items()}}
+
+    @cached_property
+    def fp32_keys(self) -> set[str]:
+        """The keys of the weights that no cast may round."""
+        return {weight.key for weight in self.weights if weight.fp32}
 
     def first_key(self, key: str) -> str:
         """Return the key that an alias stands for, and any other as it is."""
@@ -203,7 +218,7 @@ def build_plan(
         {weight.key: weight.leading_shape + weight.shape for weight in weights},
         moves,
         tied,
-        naming.carried([name for name in names if name not in hf], extra_layers),
+        sort_into((name for name in names if name not in hf), naming.components(extra_layers)),
     )
     _prove(plan, family)
     return plan
@@ -244,12 +259,11 @@ class _Naming:
         """Return the name of the output layer's weight."""
         return self._forms(Weight(OUTPUT, None, (1, 1), OUTPUT))[0][0].name
 
-    def carried(self, names: list[str], extra_layers: int) -> dict[str, str]:
-        """Pick those of the unmapped tensors that are kept for export."""
-        patterns = dict(self._family.carried)
-        for layer in range(self._model.num_layers, self._model.num_layers + extra_layers):
-            patterns[f"{self._prefix(layer)}*"] = "a multi-token-prediction layer, which is not run"
-        return {n: reason for n in names for p, reason in patterns.items() if fnmatchcase(n, p)}
+    def components(self, extra_layers: int) -> list[Component]:
+        """List the parts of the language model that Megatron's has no place for."""
+        numbers = range(self._model.num_layers, self._model.num_layers + extra_layers)
+        buffers = [Component("carried", why, [glob]) for glob, why in self._family.carried.items()]
+        return [multi_token_prediction(map(self._prefix, numbers)), *buffers]
 
     def _prefix(self, layer: int) -> str:
         return self._family.layer_prefix.format(layer=layer).removeprefix(self._lacks)

@@ -1,22 +1,15 @@
 """`megaferry migrate`."""
 
-from contextlib import suppress
-from pathlib import Path
-from typing import Annotated
+from dataclasses import replace
 
-from typer import Option
-
-from ..common.errors import GateError
-from .options import Force, Json, Model, Overrides, Profiles
+from .options import Force, Json, Model, Out, Overrides, Profiles
 from .output import command
+from .running import run_flow
 
 
 def migrate(
     model: Model,
-    out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="The run folder. The default is under MEGAFERRY_HOME."),
-    ] = None,
+    out: Out = None,
     profiles: Profiles = None,
     overrides: Overrides = None,
     force: Force = False,
@@ -24,16 +17,10 @@ def migrate(
 ) -> None:
     """Download, import, verify, train, export and report. Run again, it skips finished work."""
     with command(as_json=as_json) as (result, reporter):
-        from ..tasks.preflight.migration import preflight
-        from ..validation.evidence import Evidence
-        from .evidence import present
+        from ..tasks.preflight.request import Request
+        from ..tasks.preflight.training import preflight_migration
 
-        job = preflight(
-            model, str(out) if out else None, profiles or (), overrides or (), force=force
+        job = preflight_migration(request := Request.of(model, out, profiles, overrides, force))
+        run_flow(
+            "migrate", replace(request, subject=job.subject), job, result, reporter, force=force
         )
-        reporter.doing("starting Prefect and MLflow")
-        from ..flows import migrate
-
-        with suppress(GateError):
-            migrate(str(job.location), str(job.folder.path), profiles, overrides, force)
-        present(Evidence.read(job.folder.path), result)

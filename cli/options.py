@@ -22,3 +22,6 @@ Overrides = Annotated[
 Iteration = Annotated[int | None, Option(min=0, help="Which iteration. The default is the latest.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
 Force = Annotated[bool, Option("--force", help="Replace what the destination holds.")]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="The run folder. The default is under MEGAFERRY_HOME.")
+]

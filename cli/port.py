@@ -1,14 +1,13 @@
 """`megaferry port`."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from ..common.errors import GateError
 from .options import Json, Overrides, Profiles
 from .output import command
+from .running import run_flow
 
 
 def port(
@@ -31,19 +30,12 @@ def port(
     """Port a PyTorch repository to FSDP2, and prove the result. This runs the repository's code."""
     with command(as_json=as_json) as (result, reporter):
         from ..tasks.preflight.porting import preflight_port, recheck
-        from ..validation.evidence import Evidence
+        from ..tasks.preflight.request import Request
         from .evidence import present
 
+        request = Request.of(spec.expanduser().absolute(), out, profiles, overrides, force)
         if gate:
             reporter.doing(gate)
-            present(recheck(str(spec), gate, profiles or (), overrides or ()), result)
-            return
-        job = preflight_port(
-            str(spec), str(out) if out else None, profiles or (), overrides or (), force=force
-        )
-        reporter.doing("starting Prefect and MLflow")
-        from ..flows import port
-
-        with suppress(GateError):
-            port(str(job.subject.file), str(job.folder.path), profiles, overrides, force)
-        present(Evidence.read(job.folder.path), result)
+            present(recheck(request, gate), result)
+        else:
+            run_flow("port", request, preflight_port(request), result, reporter, force=force)

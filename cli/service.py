@@ -9,9 +9,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..common.errors import GateError
 from .options import Json, Overrides, Profiles
 from .output import command
+from .running import run_flow
 
 Matrix = Annotated[
     Path | None,
@@ -75,17 +75,10 @@ def nightly(
     """Run the regression matrix now, and compare each cell with its last good runs."""
     with command(as_json=as_json) as (result, reporter):
         from ..tasks.preflight.nightly import preflight_nightly
-        from ..validation.evidence import Evidence
-        from .evidence import present
+        from ..tasks.preflight.request import Request
 
-        file = matrix and str(matrix)
-        folder = preflight_nightly(file, out and str(out), profiles or (), overrides or ()).folder
-        reporter.doing("starting Prefect and MLflow")
-        from ..flows import nightly
-
-        with suppress(GateError):
-            nightly(file, str(folder.path), profiles, overrides, notify, accept)
-        present(Evidence.read(folder.path), result)
+        job = preflight_nightly(request := Request.of(matrix, out, profiles, overrides))
+        run_flow("nightly", request, job, result, reporter, notify=notify, accept=accept)
 
 
 def join(

@@ -1,15 +1,14 @@
 """`megaferry train`."""
 
-from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from ..common.errors import GateError
 from ..common.text import printable
-from .options import Force, Json, Overrides, Profiles
+from .options import Force, Json, Out, Overrides, Profiles
 from .output import Result, command
+from .running import run_flow
 
 if TYPE_CHECKING:
     from ..training.job import Job
@@ -23,10 +22,7 @@ def train(
             help="A Megatron checkpoint, a Hub id or a folder. A ported profile names its own.",
         ),
     ] = None,
-    out: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="The run folder. The default is under MEGAFERRY_HOME."),
-    ] = None,
+    out: Out = None,
     profiles: Profiles = None,
     overrides: Overrides = None,
     prepare: Annotated[
@@ -37,28 +33,16 @@ def train(
 ) -> None:
     """Train by a recipe (pretrain, sft, lora or dora), and export. Run again, it resumes."""
     with command(as_json=as_json) as (result, reporter):
+        from ..tasks.preflight.request import Request
         from ..tasks.preflight.training import preflight_training
-        from ..validation.evidence import Evidence
-        from .evidence import present
 
         reporter.doing("checking the settings and the data")
-        job = preflight_training(
-            model,
-            str(out) if out else None,
-            profiles or (),
-            overrides or (),
-            force=force,
-            launches=not prepare,
-        )
+        request = Request.of(model, out, profiles, overrides, force)
+        job = preflight_training(request, launches=not prepare)
         if prepare:
             _present_prepared(job.prepare(), result)
             return
-        reporter.doing("starting Prefect and MLflow")
-        from ..flows import train
-
-        with suppress(GateError):
-            train(job.argument, str(job.folder.path), profiles, overrides, force)
-        present(Evidence.read(job.folder.path), result)
+        run_flow("train", replace(request, subject=job.subject), job, result, reporter, force=force)
 
 
 def _present_prepared(job: "Job", result: Result) -> None:

@@ -25,14 +25,14 @@ def verify(
     """Prove that a Megatron checkpoint from any tool is the same model as MODEL."""
     with command(as_json=as_json) as (result, reporter):
         from ..bridge.hf.source import open_source
+        from ..tasks.preflight.request import Request
         from ..tasks.preflight.verification import preflight_verification
         from ..validation.evidence import VERIFICATION, Evidence
         from ..validation.subject import Subject, recheck_command
         from .evidence import present
 
-        job = preflight_verification(
-            model, checkpoint, out, iteration, profiles or (), overrides or (), force=force
-        )
+        request = Request.of(model, out, profiles, overrides, force)
+        job = preflight_verification(request, checkpoint, iteration)
         location, opened, profile, folder = job.location, job.checkpoint, job.profile, job.folder
         source = open_source(location, profile.convert).check()
         again = recheck_command(str(location), opened.folder, profile)

@@ -1,13 +1,14 @@
 """Write a folder beside its destination, and rename it into place only when it is complete."""
 
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Generator, Iterable
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from .errors import EnvironmentFailure, InputError
 
@@ -49,21 +50,18 @@ def flush_folder(folder: Path) -> None:
 @contextmanager
 def exclusively(lock: Path, guarded: Path) -> Generator[None]:
     """Hold a lock file, which the system releases however the process ends."""
+    held = FileLock(lock, blocking=False, thread_local=False)
     with writing(guarded):
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        file = lock.open("a")
-    with file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The holder before us may have removed the file between our open and our lock.
-            taken = not os.path.samestat(os.fstat(file.fileno()), lock.stat())
-        except (BlockingIOError, FileNotFoundError):
-            taken = True
-        if taken:
+            held.acquire()
+        except Timeout:
             raise InputError(
                 f"another job is writing {guarded}", "Wait for it, or give another destination."
-            )
+            ) from None
+    try:
         yield
+    finally:
+        held.release()
 
 
 def is_occupied(path: Path) -> bool:

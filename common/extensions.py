@@ -7,8 +7,10 @@ GPU. And it does not import at all if one of them raises anything but an `Import
 import os
 import shutil
 import sys
+import sysconfig
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, cast
 
 ENGINE = "transformer_engine"
@@ -38,8 +40,10 @@ def engine_problem() -> str | None:
 
 
 def has_compiler() -> bool:
-    """Tell whether Triton finds the C compiler with which it builds each kernel's launcher."""
-    return any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+    """Tell whether Triton finds what it builds each kernel's launcher with: C, and `Python.h`."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    return any(map(shutil.which, compilers)) and header.exists()
 
 
 def _try(module: str) -> str | None:

@@ -4,17 +4,16 @@ from functools import partial
 
 from ..bridge.hf.source import read_config
 from ..bridge.megatron.checkpoint import open_checkpoint
-from ..tasks.conversion import convert, download, map_config
-from ..tasks.preflight.migration import Migration, preflight
-from ..tasks.preflight.training import job_of
+from ..profiles.stored import fingerprint
+from ..tasks.preflight.request import Request
+from ..tasks.preflight.training import TrainingJob, preflight_migration
 from ..tasks.reporting import report
-from ..tasks.runs.folder import key
 from ..tasks.tracking.tracker import tracked
 from ..tasks.verification import verify
 from ..training.planning.layout import layout_to_check
 from ..validation.evidence import VERIFICATION, Evidence, Findings, skipped
 from .job import job, passed
-from .training import train_and_export
+from .training import download, import_model, train_and_export
 
 
 @job
@@ -37,40 +36,27 @@ def migrate(
     Raises:
         GateError: A gate failed. The evidence is in the run folder.
     """
-    given = preflight(model, out, profiles or (), overrides or (), force=force)
-    location, folder = given.location, given.folder
-    name = location.name
-    with folder.claimed(), tracked(f"migrate {name}", str(location), given.profile) as tracker:
-        with folder.timed("download"):
-            download(location)
-        findings = _import(given) + _verify(given)
+    given = Request.of(model, out, profiles, overrides, force).checked(preflight_migration)
+    name, folder = given.start.name, given.folder
+    with given.claimed(), tracked(f"migrate {name}", str(given.location), given.profile) as tracker:
+        download(given)
+        findings = import_model(given) + _verify(given)
         if findings.holds(VERIFICATION):
-            findings += train_and_export(job_of(given, force=force), tracker, "migrate")
+            findings += train_and_export(given, tracker, "migrate")
         else:
             findings += skipped("train", "the verification failed")
             findings += skipped("export", "there is no trained model")
         return passed(report(findings, (*VERIFICATION, "train", "export"), name, folder, tracker))
 
 
-def _import(given: Migration) -> Findings:
-    folder, options = given.folder, given.profile.convert
-
-    def work() -> Findings:
-        conversion = map_config(given.location, folder.megatron, options)
-        return convert(conversion, options, given.profile.cluster)
-
-    return folder.once("import", work, inputs=given.import_inputs, output=folder.megatron)
-
-
-def _verify(given: Migration) -> Findings:
-    folder, profile = given.folder, given.profile
+def _verify(given: TrainingJob) -> Findings:
+    folder, profile, location = given.folder, given.profile, given.location
+    assert location
     # Here convert.dtype is meant for the export; the import has rounded nothing.
     exact = profile.model_copy(
         update={"convert": profile.convert.model_copy(update={"dtype": None})}
     )
     files = open_checkpoint(folder.megatron).fingerprint()
-    layout = layout_to_check(read_config(given.location, profile.convert).architecture, profile)
-    inputs = key(given.import_inputs, files, profile.verify, layout, profile.train.layers)
-    return folder.once(
-        "verify", partial(verify, given.location, folder.megatron, exact), inputs=inputs
-    )
+    layout = layout_to_check(read_config(location, profile.convert).architecture, profile)
+    inputs = fingerprint("verify", profile, given.start.fingerprint, files, layout)
+    return folder.once("verify", partial(verify, location, folder.megatron, exact), inputs=inputs)

@@ -8,6 +8,7 @@ from ..porting.generating.rendering import after
 from ..profiles.loading import load_profile
 from ..tasks import porting
 from ..tasks.preflight.porting import GATES, PortJob, preflight_port
+from ..tasks.preflight.request import Request
 from ..tasks.reporting import report
 from ..tasks.retrying import retryable
 from ..tasks.tracking.tracker import tracked
@@ -39,7 +40,7 @@ def port(
     Raises:
         GateError: A gate failed. The evidence is in the folder.
     """
-    given = preflight_port(spec, out, profiles or (), overrides or (), force=force)
+    given = Request.of(spec, out, profiles, overrides, force).checked(preflight_port)
     settings = load_profile(profiles or (), ["train.backend=fsdp2", *(overrides or ())])
     with given.folder.claimed(), tracked(f"port {given.name}", given.name, settings) as tracker:
         return passed(report(phases(given, retryable), GATES, given.name, given.folder, tracker))

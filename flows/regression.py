@@ -6,6 +6,7 @@ import shutil
 from ..common.errors import GateError, InputError, MegaferryError
 from ..profiles.matrix import Cell
 from ..tasks.preflight.nightly import NightlyJob, preflight_nightly
+from ..tasks.preflight.request import Request
 from ..tasks.reporting import report
 from ..tasks.tracking.baselines import check_regression
 from ..tasks.tracking.tracker import Tracker, tracked
@@ -41,7 +42,7 @@ def nightly(
         GateError: A cell failed or regressed. The evidence is in `out`.
     """
     with notifying(notify, "megaferry's nightly failed") as details:
-        given = preflight_nightly(matrix, out, profiles or (), overrides or ())
+        given = Request.of(matrix, out, profiles, overrides).checked(preflight_nightly)
         name, folder, cells = given.matrix.name, given.folder, given.matrix.cells()
         with folder.claimed(), tracked(f"nightly {name}", name, None, matrix=name) as tracker:
             findings = sum((_run(cell, given, tracker, accept) for cell in cells), Findings())

@@ -1,19 +1,19 @@
 """A training recipe: import if need be, train, export, report."""
 
 import shlex
-import shutil
 from functools import partial
 from pathlib import Path
 
-from ..bridge.hf.source import stamp
-from ..bridge.megatron.checkpoint import open_checkpoint
+from ..common.fingerprints import stamp
+from ..profiles.stored import fingerprint
 from ..tasks import training
 from ..tasks.conversion import convert, map_checkpoint
+from ..tasks.preflight.request import Request
 from ..tasks.preflight.training import TrainingJob, preflight_training
 from ..tasks.reporting import report
-from ..tasks.runs.folder import key
 from ..tasks.tracking.tracker import Tracker, tracked
 from ..tasks.verification import verify_export
+from ..training.backends.base import backend_of
 from ..training.backends.checkpoints import iteration
 from ..validation.evidence import Evidence, Findings, skipped
 from .job import job, passed
@@ -40,73 +40,76 @@ def train(
     Raises:
         GateError: A gate failed. The evidence is in the run folder.
     """
-    given = preflight_training(model, out, profiles or (), overrides or (), force=force)
-    name, folder = given.name, given.folder
-    with folder.claimed(), tracked(f"train {name}", name, given.profile) as tracker:
-        findings = _import(given) + train_and_export(given, tracker, "train")
+    given = Request.of(model, out, profiles, overrides, force).checked(preflight_training)
+    name, folder = given.subject or given.start.name, given.folder
+    with given.claimed(), tracked(f"train {name}", name, given.profile) as tracker:
+        if given.location and not given.imports:
+            download(given)
+        findings = import_model(given) if given.imports else Findings()
+        findings += train_and_export(given, tracker, "train")
         return passed(report(findings, ("train", "export"), name, folder, tracker))
 
 
+def download(given: TrainingJob) -> None:
+    """Run the stage that fetches a Hugging Face model."""
+    with given.folder.timed("download"):
+        training.download(given)
+
+
+def import_model(given: TrainingJob) -> Findings:
+    """Run the stage that writes the checkpoint to start from. It fetches what it lacks."""
+
+    def work() -> Findings:
+        conversion = training.map_config(given)
+        convert(conversion, given.profile.convert, given.profile.cluster)
+        return Findings(lossy_steps=[*conversion.lossy_steps])
+
+    return given.folder.once(
+        "import", work, inputs=given.start.fingerprint, output=given.checkpoint
+    )
+
+
 def train_and_export(given: TrainingJob, tracker: Tracker, verb: str) -> Findings:
-    """Run the stages that `train` and `migrate` share. `verb` says which of them this is."""
+    """Run the last stages. `verb` says whether the command is `train` or `migrate`."""
     folder = given.folder
-    named = ["megaferry", verb, *filter(None, [given.argument])]
+    named = ["megaferry", verb, *filter(None, [given.subject])]
     command = shlex.join([*named, "--out", str(folder.path), *given.profile.flags()])
     findings = folder.once(
         "train",
         partial(training.train, given, tracker, command),
-        inputs=given.training_inputs,
+        inputs=given.fingerprint,
         output=folder.trained,
         survives_upgrades=True,
         resumes=True,
     )
     if not findings.holds(("train",)):
         return findings + skipped("export", "there is no trained model")
-    return findings + (_export_gathered(given, command) if given.is_fsdp else _export(given))
+    return findings + _export(given, command)
 
 
-def _import(given: TrainingJob) -> Findings:
-    if isinstance(given.source, Path):
-        return Findings()
-    if given.is_fsdp:
-        with given.folder.timed("download"):
-            training.fetch(given.source, given.profile)
-        return Findings()
-
-    def work() -> Findings:
-        conversion = training.map_start(given)
-        lossy = Findings(lossy_steps=[*conversion.lossy_steps])
-        return convert(conversion, given.profile.convert, given.profile.cluster) + lossy
-
-    return given.folder.once("import", work, inputs=given.start_inputs, output=given.checkpoint)
-
-
-def _export(given: TrainingJob) -> Findings:
-    folder, options, adapts = given.folder, given.profile.convert, given.profile.train.adapts
-    trained = key(open_checkpoint(folder.trained).fingerprint())
-    if adapts:
-        write = partial(training.export_adapter, folder.trained, folder.adapter)
+def _export(given: TrainingJob, command: str) -> Findings:
+    folder, profile = given.folder, given.profile
+    last = iteration(folder.trained, profile.train.steps)
+    trained = stamp(filter(Path.is_file, last.rglob("*")))
+    output = folder.weights if profile.model.model_id else folder.hf
+    folder.discard(folder.hf if profile.model.model_id else folder.weights)
+    if profile.train.adapts:
+        write = partial(training.export_adapter, given, last)
         folder.once("adapter", write, inputs=trained, output=folder.adapter)
     else:
-        shutil.rmtree(folder.adapter, ignore_errors=True)  # That of a run which was replaced.
+        folder.discard(folder.adapter)
 
     def work() -> Findings:
-        conversion = map_checkpoint(folder.trained, folder.hf, options)
-        written = convert(conversion, options, given.profile.cluster)
-        adapter = (folder.adapter, given.checkpoint) if adapts else None
-        return written + verify_export(folder.hf, folder.trained, given.profile, adapter)
+        if not backend_of(profile).uses_bridge:
+            return training.export_gathered(given, last, output, command)
+        convert(
+            map_checkpoint(folder.trained, output, profile.convert),
+            profile.convert,
+            profile.cluster,
+        )
+        adapter = (folder.adapter, given.checkpoint) if profile.train.adapts else None
+        return verify_export(output, folder.trained, profile, adapter)
 
-    inputs = key(trained, stamp(folder.adapter.glob("*")), options.dtype, options.shard_size)
-    return folder.once("export", work, inputs=inputs, output=folder.hf)
-
-
-def _export_gathered(given: TrainingJob, command: str) -> Findings:
-    folder, options = given.folder, given.profile.convert
-    last = iteration(folder.trained, given.profile.train.steps)
-    output = folder.weights if given.profile.model.model_id else folder.hf
-    for replaced in {folder.hf, folder.adapter, folder.weights} - {output}:
-        shutil.rmtree(replaced, ignore_errors=True)
-    work = partial(training.export_gathered, given, last, output, command)
-    inputs = key(stamp(last.glob("*.distcp")), options.dtype, options.shard_size)
+    inputs = fingerprint("export", profile, trained, stamp(folder.adapter.glob("*")))
     findings = folder.once("export", work, inputs=inputs, output=output)
     return findings + Findings(paths={output.name: str(output)})

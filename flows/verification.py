@@ -2,6 +2,7 @@
 
 from ..tasks import verification
 from ..tasks.conversion import download
+from ..tasks.preflight.request import Request
 from ..tasks.preflight.verification import preflight_verification
 from ..tasks.reporting import report
 from ..tasks.runs.folder import RunFolder
@@ -34,9 +35,8 @@ def verify(
     Raises:
         GateError: A gate failed. The evidence is in `out`.
     """
-    given = preflight_verification(
-        model, checkpoint, out, iteration, profiles or (), overrides or (), force=force
-    )
+    request = Request.of(model, out, profiles, overrides, force)
+    given = preflight_verification(request, checkpoint, iteration)
     location, profile, folder = given.location, given.profile, RunFolder(given.folder)
     with folder.claimed(), tracked(f"verify {location.name}", str(location), profile) as tracker:
         with folder.timed("download"):

@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from ..training import plugins
-from ..training.backends.seeding import seed_all
 from ..training.data.sampler import Samples
+from ..training.data.seeding import seed_all
+from ..training.faults import DataFault, Fault, ModelFault, blaming
 from ..training.plugins.building import joined, trainable
-from ..training.plugins.faults import DataFault, Fault, ModelFault, blaming
 from .spec.schema import Named
 
 _MODEL = "Fix the source or its weights. hints.model.args gives its loader more arguments."
 _DATA = "Fix the source or its data. hints.dataset.args gives the dataset more arguments."
 
 
-class Source:
+class SourceCode:
     """A repository's files, imported, and the names under which expressions find them.
 
     Attributes:

@@ -1,6 +1,5 @@
 """What the gates of a port examine: a spec, the files in its target, and the user's settings."""
 
-import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,19 +9,19 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ..common.errors import InputError
-from ..profiles.loading import load_profile
+from ..profiles.loading import flags_of, load_profile, overrides_of
 from ..profiles.settings import Profile
-from ..training.backends.fsdp2.planning import check_inputs
-from ..training.plugins.faults import ConfigFault
+from ..training.backends.fsdp2.backend import checked_plugin_settings
+from ..training.faults import ConfigFault
 from ..validation.port_record import Check
-from .generating.target import Target
+from .generating.target import TargetRepo
 from .spec.schema import Spec
 
 _CHECKS = "checks.json"
 
 
 @dataclass(frozen=True)
-class Subject:
+class Port:
     """A port.
 
     Attributes:
@@ -42,9 +41,9 @@ class Subject:
     gpus: int
 
     @property
-    def target(self) -> Target:
+    def target(self) -> TargetRepo:
         """The generated files."""
-        return Target(self.spec)
+        return TargetRepo(self.spec)
 
     def profile(self, changes: Mapping[str, Any] | None = None) -> Profile:
         """Return the settings of the acceptance run: the profile as it is now, on this machine.
@@ -57,12 +56,16 @@ class Subject:
         asked = {"train.steps": max(2, acceptance.steps), "parallel.dp": acceptance.world_size}
         fixed = {"train.precision": "fp32", "train.init": "pretrained", "machine.nodes": 1}
         fixed |= {"cluster.launcher": "torchrun", **({} if self.gpus else {"machine.gpus": 0})}
-        overrides = [*_flags(asked), *self.overrides, *_flags(fixed | dict(changes or {}))]
+        overrides = [
+            *overrides_of(asked),
+            *self.overrides,
+            *overrides_of(fixed | dict(changes or {})),
+        ]
         try:
             profile = load_profile([file, *self.profiles], overrides)
             if profile.train.backend != "fsdp2" or profile.train.steps < 2:
                 raise InputError("a port needs train.backend=fsdp2 and two steps or more")
-            return check_inputs(None, profile, self.folder).profile
+            return checked_plugin_settings(profile, self.folder)[0]
         except InputError as error:
             raise ConfigFault(error.cause, f"Correct {file}, or --set and --profile.") from error
 
@@ -76,8 +79,7 @@ class Subject:
         return shlex.join(["megaferry", "train", "--profile", profile, *self._options()])
 
     def _options(self) -> list[str]:
-        options = [("--profile", p) for p in self.profiles] + [("--set", o) for o in self.overrides]
-        return [word for option in options for word in option]
+        return flags_of(self.profiles, self.overrides)
 
 
 def note_checks(folder: Path, checks: Sequence[Check]) -> None:
@@ -89,10 +91,3 @@ def noted_checks(folder: Path) -> list[Check]:
     """Read them."""
     file = folder / _CHECKS
     return TypeAdapter(list[Check]).validate_json(file.read_bytes()) if file.exists() else []
-
-
-def _flags(settings: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
-        for key, value in settings.items()
-    ]

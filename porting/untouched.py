@@ -45,7 +45,7 @@ def tree_digest(files: Mapping[str, str]) -> str:
 def refuse_writes(source: Path) -> None:
     """Make Python's own writes to a folder raise, for the rest of this process.
 
-    This stops a cache or a log that the source's code keeps beside itself. It is no sandbox.
+    This stops a cache or a log that the source's code keeps beside itself. It is not a sandbox.
     """
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:

@@ -2,7 +2,7 @@
 
 - `settings`: `Profile`, with its groups in `training`, `cluster` and `fsdp`, each a `section`
 - `loading`: profiles and `KEY=VALUE` merged into one, from the YAML that `reading` parses
-- `stored`: the settings as the keys of stored runs hold them
+- `stored`: what they mean for reuse and for resuming
 - `matrix`: the nightly's
 """
 

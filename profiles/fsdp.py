@@ -1,32 +1,38 @@
-"""The settings of the FSDP2 backend and of its plugins. `docs/fsdp2.md` describes them."""
+"""The settings of the FSDP2 backend and of its plugins."""
 
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 
-from .section import Paths, Section
+from .section import Affects, Many, Needs, Section, setting
 
 
 class Fsdp(Section):
-    """How the weights are sharded. None of it changes a result."""
+    """How FSDP2 shards the weights."""
 
-    replicas: PositiveInt = 1
-    reshard_after_forward: bool = True
+    tags = (Affects.EXECUTION, Needs.FSDP2)
+
+    replicas: PositiveInt = setting(1, "Copies of the model, each sharded over its share of ranks.")
+    reshard_after_forward: bool = setting(True, "`false` takes more memory, and less traffic.")
 
 
 class Model(Section):
-    """The model of a plugin. `extra` is passed on to it unread."""
+    """The model of a plugin."""
 
-    model_id: str | None = None
-    model_path: Path | None = None
-    extra: dict[str, Any] = Field(default_factory=dict[str, Any])
+    tags = (Affects.TRAINING, Needs.FSDP2, Needs.PLUGIN)
+
+    model_id: str | None = setting(None, "The id under which it is registered.")
+    model_path: Path | None = setting(None, "Its weights, or its config.", Affects.INPUTS)
+    extra: dict[str, Any] = setting({}, "Keyword arguments for it.")
 
 
 class DatasetParam(Section):
-    """The dataset of a plugin. `extra` is passed on to it unread."""
+    """The dataset of a plugin."""
 
-    dataset_type: str | None = None
-    dataset_path: Paths = ()
-    image_root: Path | None = None
-    extra: dict[str, Any] = Field(default_factory=dict[str, Any])
+    tags = Model.tags
+
+    dataset_type: str | None = setting(None, "The id under which it is registered.")
+    dataset_path: Many[Path] = setting((), "Each gets a dataset; they are joined.", Affects.INPUTS)
+    image_root: Path | None = setting(None, "Given to it under this name.", Affects.INPUTS)
+    extra: dict[str, Any] = setting({}, "Keyword arguments for it.")

@@ -1,15 +1,17 @@
 """Merge YAML profiles and `KEY=VALUE` overrides into one `Profile`."""
 
 import difflib
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
 from ..common.errors import InputError, listed
-from .reading import parse_yaml
+from .reading import parse_yaml, read_yaml
 from .settings import PASSED_ON, Profile, dotted
 
 _SHIPPED = Path(__file__).parent / "shipped"
@@ -54,6 +56,18 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
     return merged
 
 
+def overrides_of(settings: Mapping[str, Any]) -> list[str]:
+    """Write settings as `KEY=VALUE`."""
+    dump = partial(json.dumps, default=str, ensure_ascii=False)
+    return [f"{key}={dump(value)}" for key, value in settings.items()]
+
+
+def flags_of(profiles: Sequence[str], overrides: Sequence[str]) -> list[str]:
+    """Return the words of a command that gives these profiles and overrides."""
+    pairs = [*(("--profile", name) for name in profiles), *(("--set", item) for item in overrides)]
+    return [word for pair in pairs for word in pair]
+
+
 def is_shipped(profile: str) -> bool:
     """Tell whether a profile is one of ours, and not a file."""
     return profile in (path.stem for path in _SHIPPED.glob("*.yaml"))
@@ -77,18 +91,8 @@ def _unknown(key: str, known: list[str]) -> str:
 def _read(profile: str | Path) -> dict[str, Any]:
     shipped = {path.stem: path for path in _SHIPPED.glob("*.yaml")}
     path = shipped.get(str(profile), Path(profile).expanduser())
-    try:
-        content = parse_yaml(path.read_bytes())
-    except OSError as error:
-        raise InputError(
-            f"cannot read the profile {profile}: {error.strerror}",
-            f"Give a YAML file, or one of: {', '.join(sorted(shipped))}.",
-        ) from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}", "Fix the file.") from error
-    if not isinstance(content, dict | None):
-        raise InputError(f"{path} holds no settings", "Write sections such as `train: {steps: 5}`.")
-    return cast("dict[str, Any]", content or {})
+    remedy = f"Give YAML such as `train: {{steps: 5}}`, or one of: {', '.join(sorted(shipped))}."
+    return read_yaml(path, "profile", remedy)
 
 
 def _parse(override: str) -> dict[str, Any]:

@@ -1,19 +1,18 @@
 """The nightly's matrix: models x layouts x recipes, from a YAML file."""
 
-import json
 import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..common.errors import InputError, listed
-from .reading import parse_yaml
+from .loading import overrides_of
+from .reading import read_yaml
 from .section import Section
 
 DEFAULT = Path(__file__).with_name("nightly.yaml")
@@ -75,17 +74,12 @@ def read_matrix(file: str | Path | None) -> Matrix:
     path = Path(file or DEFAULT).expanduser()
     remedy = "docs/service.md shows a matrix."
     try:
-        content = parse_yaml(path.read_bytes())
-        if isinstance(content, dict):
-            cast("dict[str, Any]", content).setdefault("name", _plain(path.stem))
-        matrix = Matrix.model_validate(content)
-    except OSError as error:
-        raise InputError(f"cannot read the matrix {path}: {error.strerror}", remedy) from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}", remedy) from error
+        matrix = Matrix.model_validate(
+            {"name": _plain(path.stem)} | read_yaml(path, "matrix", remedy)
+        )
     except ValidationError as error:
         problems = [*map(_worded, error.errors())]
-        raise InputError(listed(f"{path} is no matrix", problems), remedy) from error
+        raise InputError(listed(f"{path} is not a matrix", problems), remedy) from error
     beside = [(path.parent / model).resolve() for model in matrix.models]
     models = [
         str(f) if f.is_dir() else model for f, model in zip(beside, matrix.models, strict=True)
@@ -102,7 +96,7 @@ def read_matrix(file: str | Path | None) -> Matrix:
 def _worded(error: ErrorDetails) -> str:
     is_name = error["type"] == "string_pattern_mismatch"
     problem = "use only a to z, digits, dots and hyphens" if is_name else error["msg"].lower()
-    return f"{'.'.join(map(str, error['loc'])) or 'the file'}: {problem}"
+    return f"{'.'.join(map(str, error['loc']))}: {problem}"
 
 
 def _plain(text: str) -> str:
@@ -115,8 +109,4 @@ def _layout_name(layout: _Settings) -> str:
 
 
 def _overrides(*layers: _Settings) -> tuple[str, ...]:
-    return tuple(
-        f"{key}={json.dumps(value, default=str, ensure_ascii=False)}"
-        for layer in layers
-        for key, value in layer.items()
-    )
+    return tuple(override for layer in layers for override in overrides_of(layer))

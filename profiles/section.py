@@ -1,9 +1,48 @@
-"""What all groups of settings share."""
+"""How a setting is declared: with its meaning, what it affects and what it needs."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+
+class Affects(StrEnum):
+    """What changes with a setting. `stored` turns this into what is reused and what resumes."""
+
+    IMPORT = "import"
+    VERIFICATION = "verification"
+    #: The model's files or the data. A run resumes if their content is the same.
+    INPUTS = "inputs"
+    #: What is learned. A run resumes only with the same value.
+    TRAINING = "training"
+    #: How training is carried out. A run resumes with any value.
+    EXECUTION = "execution"
+    EXPORT = "export"
+    NOTHING = "nothing"
+
+
+class Needs(StrEnum):
+    """What a setting has no effect without. Changing it is then refused."""
+
+    MEGATRON = "train.backend=megatron"
+    FSDP2 = "train.backend=fsdp2"
+    PLUGIN = "train.plugin"
+    TOKENS = "a transformers model; the plugins decide this"
+    ADAPTERS = "train.recipe=lora or dora"
+    DECAY = "a train.schedule that decays"
+    FP8 = "train.precision=fp8"
+    EXPERTS = "a mixture of experts"
+    DATA = "data.path"
+    VALIDATION = "data.validation or data.validation_fraction"
+    STRAGGLERS = "stragglers.enabled"
+    SLURM = "Slurm"
+    CONTAINER = "cluster.container"
+
+
+def setting(default: Any, meaning: str, *tags: Affects | Needs) -> Any:
+    """Declare a setting. Without an `Affects` among its tags, it affects what its section does."""
+    return Field(default, description=meaning, json_schema_extra={"tags": [*tags]})
 
 
 def one_or_many(value: object) -> object:
@@ -11,14 +50,16 @@ def one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | Path) else value
 
 
-type Paths = Annotated[tuple[Path, ...], BeforeValidator(one_or_many)]
+type Many[T] = Annotated[tuple[T, ...], BeforeValidator(one_or_many)]
+type Names = Many[Annotated[str, Field(min_length=1)]]
 
 
 class Section(BaseModel):
-    """A group of settings: frozen, and strict about unknown keys."""
+    """A group of settings: frozen, and strict about unknown keys. All of them have its `tags`."""
 
     # Deferred, because the plain conversion path counts its start-up in milliseconds.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    tags: ClassVar[tuple[Affects | Needs, ...]] = (Affects.TRAINING,)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -1,35 +1,47 @@
-"""Every setting, typed. `docs/settings.md` describes them."""
+"""Every setting, typed. The tables of `docs/settings.md` are generated from here."""
 
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, cast
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple, cast
 
-from pydantic import BeforeValidator, ByteSize, Field, PositiveInt
+from pydantic import ByteSize, Field, PositiveInt
+from pydantic.fields import FieldInfo
 
-from .cluster import Cluster
+from .cluster import Cluster, Machine, NVRxStragglerDetectionConfig, Restarts
 from .fsdp import Fsdp, Model
-from .section import Section, one_or_many
-from .training import Data, Lora, Machine, NVRxStragglerDetectionConfig, Parallel, Restarts, Train
+from .section import Affects, Many, Needs, Section, setting
+from .training import Data, Lora, Parallel, Train
 
 #: The groups whose keys are not ours, and are passed on as they are.
 PASSED_ON = ("megatron.", "model.extra.", "data.dataset_param.extra.")
+
+type Size = Annotated[ByteSize, Field(gt=0)]
 
 
 class Convert(Section):
     """How weights are read and written."""
 
-    workers: PositiveInt | None = None
-    text_only: bool = False
-    ignore_fields: Annotated[tuple[str, ...], BeforeValidator(one_or_many)] = ()
-    shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5_000_000_000)
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    tags = (Affects.IMPORT,)
+
+    workers: PositiveInt | None = setting(
+        None, "Parallel writers. Unset: two for each core, at most 16.", Affects.NOTHING
+    )
+    text_only: bool = setting(False, "Convert the text model of a multimodal one. Drop the rest.")
+    ignore_fields: Many[str] = setting((), "Unknown config entries that you know have no effect.")
+    shard_size: Size = setting(ByteSize(5_000_000_000), "An export's largest file.", Affects.EXPORT)
+    dtype: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None, "Export casts to it. `verify` takes it as a declared cast.", Affects.EXPORT
+    )
 
 
 class Verify(Section):
     """How much the verification gates may spend."""
 
-    max_tokens: Annotated[int, Field(ge=16)] = 1100
-    memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    tags = (Affects.VERIFICATION,)
+
+    max_tokens: Annotated[int, Field(ge=16)] = setting(1100, "The longest probe.")
+    memory: Size | None = setting(None, "A larger model is streamed. Unset: 85% of what is free.")
 
 
 class Profile(Section):
@@ -47,7 +59,7 @@ class Profile(Section):
     lora: Lora = Field(default_factory=Lora)
     stragglers: NVRxStragglerDetectionConfig = Field(default_factory=NVRxStragglerDetectionConfig)
     restarts: Restarts = Field(default_factory=Restarts)
-    megatron: dict[str, Any] = Field(default_factory=dict[str, Any])
+    megatron: dict[str, Any] = setting({}, "Fields of `TransformerConfig`.", Needs.MEGATRON)
 
     def flat(self) -> dict[str, Any]:
         """Return the settings under their dotted keys."""
@@ -55,13 +67,56 @@ class Profile(Section):
 
     def flags(self, sections: tuple[str, ...] = ("",)) -> list[str]:
         """Return the `--set` flags that turn the defaults into these sections' settings."""
-        defaults = Profile().flat()
         return [
             word
-            for key, value in self.flat().items()
-            if key.startswith(sections) and (key not in defaults or value != defaults[key])
+            for key, value in changed(self).items()
+            if key.startswith(sections)
             for word in ("--set", f"{key}={json.dumps(value)}")
         ]
+
+
+class Declared(NamedTuple):
+    """What a setting's field says of it."""
+
+    field: FieldInfo
+    affects: list[Affects]
+    needs: list[Needs]
+
+
+@cache
+def declarations(section: type[Section] = Profile) -> dict[str, Declared]:
+    """Return each setting's, by its dotted key. A group that is passed on counts as one."""
+    found: dict[str, Declared] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(group := field.default_factory, type) and issubclass(group, Section):
+            found |= {f"{name}.{key}": declared for key, declared in declarations(group).items()}
+            continue
+        own = cast("dict[str, Any]", field.json_schema_extra or {}).get("tags", [])
+        affects = _only(Affects, own) or _only(Affects, section.tags)
+        found[name] = Declared(field, affects, _only(Needs, [*section.tags, *own]))
+    return found
+
+
+def declared(key: str) -> Declared:
+    """Return the declaration of one of the keys of `Profile.flat`."""
+    return declarations()[next((group[:-1] for group in PASSED_ON if key.startswith(group)), key)]
+
+
+def changed(profile: Profile) -> dict[str, Any]:
+    """Return the settings that differ from their defaults."""
+    defaults = Profile().flat()
+    return {k: value for k, value in profile.flat().items() if value != defaults.get(k, ...)}
+
+
+def idle_settings(profile: Profile, lacking: Sequence[Needs]) -> Iterator[str]:
+    """Name the settings that were changed, though they have no effect without what is lacking."""
+    for key in changed(profile):
+        if unmet := [need for need in declared(key).needs if need in lacking]:
+            yield f"{key} has no effect without {unmet[0]}"
+
+
+def _only[T](kind: type[T], tags: Sequence[object]) -> list[T]:
+    return [tag for tag in tags if isinstance(tag, kind)]
 
 
 def dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

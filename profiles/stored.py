@@ -1,9 +1,19 @@
-"""Settings as the keys of stored runs hold them, so that a new setting changes no existing key."""
+"""Which settings decide whether finished work is reused, and whether a run resumes."""
 
-from typing import Any
+from typing import Any, Literal
 
-from .settings import Profile
+from ..common.fingerprints import key
+from .section import Affects
+from .settings import Profile, changed, declared
 
+type Stage = Literal["import", "verify", "train", "export"]
+
+_DEPENDS_ON: dict[Stage, set[Affects]] = {
+    "import": {Affects.IMPORT},
+    "verify": {Affects.IMPORT, Affects.VERIFICATION},
+    "train": {Affects.INPUTS, Affects.TRAINING, Affects.EXECUTION},
+    "export": {Affects.EXPORT},
+}
 #: Keys of format 1 hold all of these, changed or not. A new setting never goes here.
 _FORMAT_1 = {
     "convert": "workers text_only ignore_fields shard_size dtype",
@@ -29,7 +39,25 @@ _FORMAT_1 = {
 _ALWAYS = {f"{group}.{name}" for group, names in _FORMAT_1.items() for name in names.split()}
 
 
-def keyed_settings(profile: Profile) -> dict[str, Any]:
-    """Return the settings to digest: all but the newer ones that have their default."""
-    newer = {key: value for key, value in Profile().flat().items() if key not in _ALWAYS}
-    return {k: value for k, value in profile.flat().items() if k not in newer or value != newer[k]}
+def fingerprint(stage: Stage, profile: Profile, start: object, *inputs: object) -> str:
+    """Digest all that decides a stage's result: what it starts from, other inputs, and settings.
+
+    A setting that is newer than format 1 counts only where it is changed, so it moves no old run.
+    """
+    counted = _ALWAYS | changed(profile).keys()
+    settings = {k: v for k, v in _affecting(profile, _DEPENDS_ON[stage]).items() if k in counted}
+    # Format 1 has these two orders, and default run folders are named after its keys.
+    if stage == "import":
+        return key(start, *inputs, *(v if k in _ALWAYS else {k: v} for k, v in settings.items()))
+    return key(start, settings, *inputs)
+
+
+def defining_settings(profile: Profile) -> dict[str, Any]:
+    """Return the settings that a run must keep when it resumes."""
+    # A plugin's samples have no digest that would cover this.
+    held_out = {"data.validation_fraction": profile.data.validation_fraction}
+    return _affecting(profile, {Affects.TRAINING}) | (held_out if profile.train.plugin else {})
+
+
+def _affecting(profile: Profile, effects: set[Affects]) -> dict[str, Any]:
+    return {k: value for k, value in profile.flat().items() if effects & {*declared(k).affects}}

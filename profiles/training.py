@@ -1,83 +1,93 @@
-"""The settings of training. `docs/training.md` describes them."""
+"""The settings of training."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    ByteSize,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .fsdp import DatasetParam
-from .section import Paths, Section, one_or_many
+from .section import Affects, Many, Names, Needs, Section, setting
 
 type Fraction = Annotated[float, Field(ge=0, lt=1)]
-type Names = Annotated[
-    tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(one_or_many)
-]
+type Count = PositiveInt | None
 
-
-class Machine(Section):
-    """What there is to train on. What is not stated is looked up."""
-
-    nodes: PositiveInt = 1
-    gpus: NonNegativeInt | None = None
-    gpu_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+_EXECUTION, _MEGATRON, _TOKENS = Affects.EXECUTION, Needs.MEGATRON, Needs.TOKENS
 
 
 class Parallel(Section):
     """How the model and the batch are spread over ranks."""
 
-    tp: PositiveInt = 1
-    pp: PositiveInt = 1
-    cp: PositiveInt = 1
-    ep: PositiveInt = 1
-    dp: PositiveInt | None = None
-    vp: PositiveInt = 1
-    first_stage_layers: PositiveInt | None = None
-    last_stage_layers: PositiveInt | None = None
-    sequence: bool | None = None
-    distributed_optimizer: bool | None = None
-    overlap: bool | None = None
-    recompute: Literal["none", "selective", "full"] = "none"
+    tags = (_EXECUTION,)
+
+    tp: PositiveInt = setting(1, "Tensor parallelism.", _MEGATRON)
+    pp: PositiveInt = setting(1, "Pipeline parallelism.", _MEGATRON)
+    cp: PositiveInt = setting(1, "Context parallelism.", _MEGATRON)
+    ep: PositiveInt = setting(1, "Expert parallelism. It divides `dp` x `cp`.", _MEGATRON)
+    dp: Count = setting(None, "Data parallelism. Unset: the remaining GPUs, or 2 CPU ranks.")
+    vp: PositiveInt = setting(1, "Virtual stages on each pipeline rank.", _MEGATRON)
+    first_stage_layers: Count = setting(None, "Its layers. Unset: about an equal share.", _MEGATRON)
+    last_stage_layers: Count = setting(None, "The same for the last stage.", _MEGATRON)
+    sequence: bool | None = setting(
+        None, "Sequence parallelism. Unset: on where `tp` > 1 and the length allows.", _MEGATRON
+    )
+    distributed_optimizer: bool | None = setting(
+        None, "Shard the optimizer. Unset: on with replicas, except for adapters.", _MEGATRON
+    )
+    overlap: bool | None = setting(
+        None, "Overlap the replicas' traffic with computing. Unset: likewise, on GPUs.", _MEGATRON
+    )
+    recompute: Literal["none", "selective", "full"] = setting("none", "What is computed again.")
 
 
 class Train(Section):
     """The training recipe."""
 
-    recipe: Literal["pretrain", "sft", "lora", "dora"] = "pretrain"
-    backend: Literal["megatron", "fsdp2"] = "megatron"
-    plugin: Names = ()
-    init: Literal["pretrained", "random"] = "pretrained"
-    add_tokens: Names = ()
-    steps: PositiveInt = 6
-    seq_len: PositiveInt = 32
-    global_batch: PositiveInt = 4
-    micro_batch: PositiveInt | None = None
-    lr: PositiveFloat = 1e-4
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    min_lr: NonNegativeFloat = 0.0
-    adam_beta1: Fraction = 0.9
-    adam_beta2: Fraction = 0.999
-    adam_eps: PositiveFloat = 1e-8
-    weight_decay: NonNegativeFloat = 0.0
-    clip_grad: NonNegativeFloat = 1.0
-    balancing_loss: NonNegativeFloat | None = None
-    seed: Annotated[NonNegativeInt, Field(lt=2**31)] = 1234
-    precision: Literal["fp32", "bf16", "fp8"] = "fp32"
-    fp8_recipe: Literal["tensorwise", "delayed", "blockwise", "mxfp8"] = "tensorwise"
-    layers: Literal["auto", "local", "te"] = "auto"
-    validate_every: PositiveInt | None = None
-    validation_batches: PositiveInt | None = None
-    save_every: PositiveInt | None = None
-    keep_last: PositiveInt | None = None
-    background_save: bool = False
+    recipe: Literal["pretrain", "sft", "lora", "dora"] = setting(
+        "pretrain", "`pretrain` learns every token, and the others a chat's answers.", _TOKENS
+    )
+    backend: Literal["megatron", "fsdp2"] = setting("megatron", "What holds the model.")
+    plugin: Names = setting((), "Modules, or files ending in `.py`.", Affects.INPUTS, Needs.FSDP2)
+    init: Literal["pretrained", "random"] = setting(
+        "pretrained", "Random weights need only a config."
+    )
+    add_tokens: Names = setting((), "Special tokens to add, at the mean embedding.", _TOKENS)
+    steps: PositiveInt = setting(6, "Optimizer steps.", _EXECUTION)
+    seq_len: PositiveInt = setting(32, "Tokens in a sequence. With `data.path`, 128.", _TOKENS)
+    global_batch: PositiveInt = setting(4, "Sequences in a step.")
+    micro_batch: Count = setting(
+        None, "Sequences in a pass. Unset: up to 2,048 tokens.", _EXECUTION
+    )
+    lr: PositiveFloat = setting(1e-4, "The highest learning rate.")
+    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate decays.")
+    warmup_steps: NonNegativeInt = setting(0, "The steps over which it rises.")
+    min_lr: NonNegativeFloat = setting(0.0, "The rate one step after the last.", Needs.DECAY)
+    adam_beta1: Fraction = setting(0.9, "AdamW's.")
+    adam_beta2: Fraction = setting(0.999, "AdamW's.")
+    adam_eps: PositiveFloat = setting(1e-8, "AdamW's.")
+    weight_decay: NonNegativeFloat = setting(0.0, "Not on norms and biases.")
+    clip_grad: NonNegativeFloat = setting(1.0, "The gradient's largest norm. 0 turns clipping off.")
+    balancing_loss: NonNegativeFloat | None = setting(
+        None, "The weight of the balancing loss. Unset: the model's own.", _TOKENS, Needs.EXPERTS
+    )
+    seed: Annotated[NonNegativeInt, Field(lt=2**31)] = setting(
+        1234, "The seed of all that is random."
+    )
+    precision: Literal["fp32", "bf16", "fp8"] = setting("fp32", "Master weights are always fp32.")
+    fp8_recipe: Literal["tensorwise", "delayed", "blockwise", "mxfp8"] = setting(
+        "tensorwise", "Transformer Engine's scaling.", Needs.FP8
+    )
+    layers: Literal["auto", "local", "te"] = setting(
+        "auto", "`auto` is `te` wherever it can run.", _EXECUTION, Affects.VERIFICATION, _MEGATRON
+    )
+    validate_every: Count = setting(
+        None, "Steps between validations. Unset: only at the end.", _EXECUTION, Needs.VALIDATION
+    )
+    validation_batches: Count = setting(
+        None, "Batches in each. Unset: all.", _EXECUTION, Needs.VALIDATION
+    )
+    save_every: Count = setting(None, "Steps between saves. Unset: only at the end.", _EXECUTION)
+    keep_last: Count = setting(None, "The checkpoints to keep. Unset: all.", _EXECUTION)
+    background_save: bool = setting(False, "Write a copy while training goes on.", _EXECUTION)
 
     @property
     def adapts(self) -> bool:
@@ -93,58 +103,26 @@ class Train(Section):
 class Lora(Section):
     """The adapters of the recipes `lora` and `dora`."""
 
-    rank: PositiveInt = 8
-    alpha: PositiveFloat = 16.0
-    dropout: Fraction = 0.0
-    targets: Names = ()
+    tags = (Affects.TRAINING, Needs.ADAPTERS)
+
+    rank: PositiveInt = setting(8, "peft's `r`.")
+    alpha: PositiveFloat = setting(16.0, "An adapter is scaled by `alpha` / `rank`.")
+    dropout: Fraction = setting(0.0, "On an adapter's input. For `lora` alone.")
+    targets: Names = setting((), "Such as `[q_proj, v_proj]`. Unset: all that can have one.")
 
 
 class Data(Section):
     """What to train on."""
 
-    path: Paths = ()
-    weights: tuple[PositiveFloat, ...] = ()
-    validation: Paths = ()
-    validation_fraction: Fraction = 0.0
-    text_field: str = "text"
-    chat_template: Path | None = None
-    packing: bool = True
+    tags = (Affects.INPUTS,)
+
+    path: Many[Path] = setting((), "Files, folders or `hf:ORG/NAME`. Unset: a short text.", _TOKENS)
+    weights: tuple[PositiveFloat, ...] = setting(
+        (), "Each path's share. Unset: all are shuffled together.", Affects.TRAINING, _TOKENS
+    )
+    validation: Many[Path] = setting((), "Sources for the validation loss.")
+    validation_fraction: Fraction = setting(0.0, "The share of each path to hold out for it.")
+    text_field: str = setting("text", "The column that holds plain text.", _TOKENS, Needs.DATA)
+    chat_template: Path | None = setting(None, "A Jinja file, in place of the model's.", _TOKENS)
+    packing: bool = setting(True, "Put several samples in a sequence.", Affects.TRAINING, _TOKENS)
     dataset_param: DatasetParam = Field(default_factory=DatasetParam)
-
-
-class NVRxStragglerDetectionConfig(Section):
-    """How slow ranks are found. These are the `stragglers.*` settings.
-
-    Attributes:
-        enabled: Whether to look at all.
-        report_time_interval: Seconds between reports.
-        calc_relative_gpu_perf: Score each rank against the fastest that does the same work.
-        calc_individual_gpu_perf: Score each rank against its own best report.
-        gpu_relative_perf_threshold: A lower relative score makes a straggler.
-        gpu_individual_perf_threshold: A lower individual score makes a straggler.
-        num_gpu_perf_scores_to_print: How many of the best and of the worst ranks are logged.
-        stop_if_detected: Whether a straggler ends training.
-        enable_logging: Whether reports are logged.
-        profiling_interval: Every how many steps one is timed.
-        logger_name: The logger that gets the reports.
-    """
-
-    enabled: bool = True
-    report_time_interval: PositiveFloat = 300.0
-    calc_relative_gpu_perf: bool = True
-    calc_individual_gpu_perf: bool = True
-    gpu_relative_perf_threshold: Annotated[float, Field(ge=0, le=1)] = 0.7
-    gpu_individual_perf_threshold: Annotated[float, Field(ge=0, le=1)] = 0.7
-    num_gpu_perf_scores_to_print: NonNegativeInt = 5
-    stop_if_detected: bool = False
-    enable_logging: bool = True
-    profiling_interval: PositiveInt = 1
-    logger_name: str = "megaferry.stragglers"
-
-
-class Restarts(Section):
-    """What happens when a rank dies or hangs. Times are in seconds."""
-
-    limit: NonNegativeInt = 3
-    hang_timeout: PositiveFloat = 600.0
-    start_timeout: PositiveFloat = 1800.0

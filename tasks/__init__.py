@@ -1,6 +1,7 @@
 """Thin, retryable wrappers around the libraries: retries, reuse of finished work, tracking.
 
-- `conversion`: a stage, like `verification`, `training`, `training_fsdp`, `porting`, `reporting`
+- `conversion`: a stage, like `verification`, `training`, `porting`, `reporting`
+- `gathering`: the export of a backend that does not use the bridge
 - `retrying`: their one retry policy
 - `dask`: shards on a cluster
 - `preflight`: what each command checks first

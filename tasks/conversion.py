@@ -16,15 +16,13 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from prefect.utilities.annotations import quote
 
 from ..bridge.convert.exporting import plan_export
-from ..bridge.convert.importing import plan_import, prepare_import
+from ..bridge.convert.importing import prepare_import
 from ..bridge.convert.shards import Conversion, default_workers
 from ..bridge.hf import hub
-from ..bridge.hf.source import open_source
 from ..bridge.megatron.checkpoint import open_checkpoint
 from ..common.text import bytes_done
 from ..profiles.cluster import Cluster
 from ..profiles.settings import Convert
-from ..validation.evidence import Findings
 from .dask import StoredConversion, dask_runner
 from .retrying import retryable
 
@@ -37,12 +35,6 @@ def download(location: hub.Location) -> hub.Location:
     """Fetch the pinned commit's config, tokenizer and weights, and no other file."""
     hub.download(location)
     return location
-
-
-@retryable
-def map_config(location: hub.Location, destination: Path, options: Convert) -> Conversion:
-    """Map the config, prove the plan, and lay out the checkpoint."""
-    return plan_import(open_source(location, options), destination, options)
 
 
 @retryable
@@ -79,7 +71,7 @@ def publish(conversion: Conversion, force: bool) -> Path:
 
 def convert(
     conversion: Conversion, options: Convert, cluster: Cluster, *, force: bool = True
-) -> Findings:
+) -> None:
     """Write the unfinished shards, each as a task that is retried alone, and publish them."""
     with conversion.claimed(force=force):
         pending = conversion.pending()
@@ -94,7 +86,6 @@ def convert(
                     shown, text = now, bytes_done(earlier, done, conversion.nbytes, now - started)
                     _log.info("  %s", text, extra={"started": True})
         publish(quote(conversion), force)  # pyright: ignore[reportArgumentType, reportCallIssue]
-    return Findings()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from ..bridge.convert.shards import Conversion
 from ..common.atomic import write_file, writing
 from ..common.errors import EnvironmentFailure, InputError
-from .runs.folder import code_version
+from ..common.fingerprints import code_version
 
 _CONNECT_SECONDS = 15
 _WORKER_SECONDS = 600

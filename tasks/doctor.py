@@ -88,7 +88,8 @@ def _gpus() -> Iterator[Finding]:
     if has_compiler():
         yield Finding("C compiler", "ok", "Triton can build its kernels")
     else:
-        yield Finding("C compiler", "absent", "Triton's kernels are off; install gcc, or set CC")
+        remedy = "install gcc (or set CC) and Python's headers (python3-dev)"
+        yield Finding("C compiler", "absent", f"Triton's kernels are off; {remedy}")
     if not gpus.engine_problem:
         yield Finding("layers", "ok", "Transformer Engine's")
         if not find_spec("flash_attn"):

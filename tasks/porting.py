@@ -12,19 +12,18 @@ from importlib.metadata import version
 
 from ..common.atomic import write_file, writing
 from ..common.errors import InputError
+from ..common.fingerprints import key, sampled_digest
 from ..porting.gates import distributed, local
 from ..porting.gates.knowledge import other_plugins
 from ..porting.generating import mapping, rendering
 from ..porting.generating.rendering import Adaptation
-from ..profiles.stored import keyed_settings
-from ..training.backends.fsdp2.planning import digest, plugin_files
+from ..training.backends.fsdp2.backend import plugin_files
 from ..training.events import Event, Started, Step
 from ..validation import evidence
 from ..validation.evidence import Findings, Stage, now
-from ..validation.port_record import Change, Part, Port, Probe
+from ..validation.port_record import Change, Part, PortRecord, Probe
 from ..validation.reports.deliverables import SUMMARY, write_deliverables
 from .preflight.porting import PortJob
-from .runs.folder import key
 
 _log = logging.getLogger(__name__)
 _VERDICTS = (evidence.FILE, "report.html", "verification_report.md", "failed_cases.md")
@@ -43,13 +42,13 @@ def knowledge_gate(job: PortJob) -> Findings:
 def discovery(job: PortJob, known: Findings) -> Findings:
     """List the entry points, and what they need."""
     entries = mapping.inventory(job.subject.spec, _probe(known))
-    return _delivered(job, known, Findings(port=Port(inventory=[*entries])))
+    return _delivered(job, known, Findings(port=PortRecord(inventory=[*entries])))
 
 
 def map_contracts(job: PortJob, known: Findings) -> Findings:
     """Decide what is reused, and what must be adapted."""
     items = mapping.items(job.subject.spec, _probe(known))
-    return _delivered(job, known, Findings(port=Port(items=items)))
+    return _delivered(job, known, Findings(port=PortRecord(items=items)))
 
 
 def adaptations(job: PortJob, known: Findings) -> list[Adaptation]:
@@ -118,7 +117,7 @@ def conclude(job: PortJob) -> Findings:
         "python": platform.python_version(),
         "verified_at": now(),
     }
-    port = Port(train_command=subject.train_command())
+    port = PortRecord(train_command=subject.train_command())
     paths = {"summary": str(job.folder.path / SUMMARY)}
     return Findings(provenance=provenance, paths=paths, port=port) + found
 
@@ -158,7 +157,7 @@ def _generated(
         proposal=str(proposal) if status == "edited" else None,
     )
     paths = {"profile": str(file)} if owner == "config" else {}
-    return _delivered(job, known, Findings(port=Port(changes=[change]), paths=paths))
+    return _delivered(job, known, Findings(port=PortRecord(changes=[change]), paths=paths))
 
 
 def _gate(
@@ -176,8 +175,8 @@ def _gate(
     else:
         data, model = profile.data.dataset_param, profile.model
         read = [*plugin_files(profile), model.model_path, *data.dataset_path, data.image_root]
-        chosen = {k: v for k, v in keyed_settings(profile).items() if k.startswith(settings)}
-        inputs = key(job.source_inputs, digest(filter(None, read)), chosen)
+        chosen = {k: v for k, v in profile.flat().items() if k.startswith(settings)}
+        inputs = key(job.source_inputs, sampled_digest(filter(None, read)), chosen)
     return _delivered(job, known, job.folder.once(name, work, inputs=inputs))
 
 

@@ -8,9 +8,6 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ..bridge.convert.shards import Conversion
-from ..bridge.hf import hub
-from ..bridge.megatron.checkpoint import open_checkpoint
-from ..profiles.settings import Profile
 from ..training import run
 from ..training.backends.adapters import plan_adapter_export
 from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport
@@ -18,24 +15,24 @@ from ..training.job import Job
 from ..training.resiliency.stragglers import describe_straggler
 from ..validation.evidence import Findings
 from ..validation.gates.training import check_training
+from .gathering import export_checked
 from .preflight.training import TrainingJob
 from .retrying import retryable
 from .tracking.tracker import Tracker
-from .training_fsdp import export_checked
 
 _log = logging.getLogger(__name__)
 
 
 @retryable
-def map_start(job: TrainingJob) -> Conversion:
-    """Lay out the checkpoint to start from."""
-    return job.plan_start()
+def download(job: TrainingJob) -> None:
+    """Fetch the model to start from."""
+    job.download()
 
 
 @retryable
-def fetch(location: hub.Location, profile: Profile) -> None:
-    """Download the model that FSDP2 starts from."""
-    hub.download(location, weights=profile.train.init == "pretrained")
+def map_config(job: TrainingJob) -> Conversion:
+    """Map its config, prove the plan, and lay out its checkpoint."""
+    return job.plan_import()
 
 
 # Not retried: the launcher has restarted the ranks as often as that can help.
@@ -58,20 +55,23 @@ def train(job: TrainingJob, tracker: Tracker, command: str) -> Findings:
 
 
 @retryable
-def export_adapter(checkpoint: Path, destination: Path) -> Findings:
+def export_adapter(job: TrainingJob, iteration: Path) -> Findings:
     """Write the adapter as peft stores it."""
-    plan_adapter_export(open_checkpoint(checkpoint), destination).run(force=True)
+    plan_adapter_export(iteration, job.folder.adapter, job.location and str(job.location)).run(
+        force=True
+    )
     return Findings()
 
 
 @retryable
 def export_gathered(job: TrainingJob, iteration: Path, destination: Path, command: str) -> Findings:
-    """Export what FSDP2 has trained, and prove that it is the trained model."""
+    """Have the backend export what it has trained, and prove that it is the trained model."""
     # The ranks' record may be older than these settings, which do not bear on training.
     written = Job.read(job.workspace)
     profile = written.profile.model_copy(update={"convert": job.profile.convert})
     written = written.model_copy(update={"profile": profile})
-    return export_checked(written, iteration, destination, command)
+    adapter = job.folder.adapter if profile.train.adapts else None
+    return export_checked(written, iteration, destination, command, adapter)
 
 
 class _Relay:

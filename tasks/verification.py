@@ -12,6 +12,7 @@ from ..bridge.hf.source import open_source
 from ..bridge.megatron.checkpoint import open_checkpoint
 from ..profiles.settings import Profile
 from ..training.launch.isolated import isolated
+from ..training.planning.devices import find_gpus, hiding_unusable_gpus
 from ..training.planning.layout import count_gpus
 from ..validation.evidence import Findings
 from ..validation.subject import Subject, recheck_command
@@ -37,12 +38,11 @@ def verify_export(
 
 def _leaving_gpus_free(gates: Callable[[], Findings], profile: Profile) -> Findings:
     """Where there are GPUs, run the gates in a process whose end gives all their memory back."""
-    if not count_gpus():
+    if not (count_gpus() or find_gpus().problem):
         return gates()
     # It stays if they crash, because the error points to their log.
     folder = Path(tempfile.mkdtemp(prefix="megaferry-gates-"))
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if profile.machine.gpus == 0 else {}
-    findings = isolated(gates, folder, environment=hidden).result()
+    findings = isolated(gates, folder, environment=hiding_unusable_gpus(profile)).result()
     shutil.rmtree(folder)
     return findings
 

@@ -5,13 +5,14 @@
 - `node`: one node of a job whose flow runs elsewhere
 - `planning`: what is decided before any rank starts
 - `data`: from a user's files to global batches
+- `objectives`: what is learned from them
 - `launch`: starting ranks, here or through Slurm
 - `backends`: what holds, steps and saves the model
 - `resiliency`: stragglers and heartbeats
-- `plugins`: models and datasets from elsewhere
+- `plugins`: models and datasets from elsewhere, and who should fix their `faults`
 """
 
-from ..profiles.training import NVRxStragglerDetectionConfig
+from ..profiles.cluster import NVRxStragglerDetectionConfig
 from .resiliency.stragglers import (
     NVRxStragglerDetectionManager,
     check_nvrx_straggler_detection,

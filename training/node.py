@@ -12,12 +12,14 @@ from .job import Job
 from .launch.launcher import Launch, Torchrun, supervise
 from .launch.placement import node_of
 from .launch.rendezvous import Rendezvous, Round, await_rendezvous
-from .launch.sbatch import TIME_LIMIT_SIGNAL
+from .launch.sbatch import LAUNCH_VARIABLE, TIME_LIMIT_SIGNAL
 
 #: How long a node waits for the flow to reach its training.
 PATIENCE_SECONDS = 3600.0
 # The first node may be done, and end the rendezvous, a moment before the others are.
 _PARTING_SECONDS = 10.0
+# Longer than NFS keeps a file's old content.
+_ANSWER_SECONDS = 180.0
 _time_is_up = threading.Event()
 
 
@@ -27,7 +29,11 @@ def join(workspace: Path, patience: float = PATIENCE_SECONDS) -> Launch:
     Raises:
         EnvironmentFailure: No flow came, it has gone, or the ranks failed.
     """
-    rendezvous = await_rendezvous(workspace, patience)
+    # A Slurm job's flow was there first, and has gone if it does not answer soon.
+    name = os.environ.get(LAUNCH_VARIABLE, "")
+    rendezvous = await_rendezvous(
+        workspace, min(patience, _ANSWER_SECONDS) if name else patience, name
+    )
     job = Job.read(workspace)
     is_first, requeues = False, 0
     if job.profile.cluster.launcher == "slurm":

@@ -6,18 +6,19 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
-from .backends.base import Backend, Feed
+from .backends.base import backend_of
 from .backends.checkpoints import Progress, progress_of
-from .data.batches import Batches
+from .backends.learner import Learner
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
 from .job import Job
 from .launch.process import as_rank
+from .objectives import objective_of
+from .objectives.base import Feed, Objective
 from .resiliency.health import RankHealth
 from .resiliency.stragglers import (
     NVRxStragglerDetectionManager,
@@ -27,41 +28,21 @@ from .resiliency.stragglers import (
 _log = logging.getLogger("megaferry.training")
 
 
-type Builder = Callable[[Job, int, Feed[Any]], Backend[Any]]
-
-
-def feeds_of(job: Job) -> tuple[Feed[Any], Feed[Any] | None]:
-    """Return a job's batches, and those that it holds out."""
-    if not job.data.training:
-        from .backends.fsdp2.building import samplers_of
-
-        return samplers_of(job)
-    train = job.profile.train
-    read = partial(Batches, size=train.global_batch, length=train.seq_len, seed=train.seed)
-    return read(job.data.training), read(job.data.validation) if job.data.validation else None
-
-
-def _backend_of(job: Job, steps_done: int, batches: Feed[Any]) -> Backend[Any]:
-    if job.profile.train.backend == "fsdp2":
-        from .backends.fsdp2.backend import FsdpBackend
-
-        return FsdpBackend(job, steps_done, batches)
-    from .backends.megatron.backend import MegatronBackend
-
-    return MegatronBackend(job, steps_done)
+type Builder = Callable[[Job, Objective[Any], int], Learner]
 
 
 class Trainer:
     """Takes a job from its latest checkpoint to its last step."""
 
     def __init__(
-        self, job: Job, rank: int, health: RankHealth, build: Builder = _backend_of
+        self, job: Job, rank: int, health: RankHealth, build: Builder | None = None
     ) -> None:
         self._job, self._rank, self._health = job, rank, health
         self._settings = job.profile.train
         self._progress: Progress = progress_of(job)
-        self._batches, self._held_out = feeds_of(job)
-        self._backend = build(job, self._progress.step, self._batches)
+        self._objective = objective_of(job)
+        build = build or backend_of(job.profile).learner
+        self.learner = build(job, self._objective, self._progress.step)
         self._stragglers = NVRxStragglerDetectionManager(job.profile.stragglers, self._scored)
 
     def run(self) -> None:
@@ -71,50 +52,43 @@ class Trainer:
             self._report(Started(step=self._progress.step))
             self._loop()
             self._stragglers.report_remaining()
-            self._backend.finish_saving()
+            self.learner.finish_saving()
         finally:
             safe_shutdown_nvrx_straggler_manager(self._stragglers)
 
     def _loop(self) -> None:
-        settings, progress = self._settings, self._progress
-        train_step = self._stragglers.wrap_train_step_function(self._backend.step)
+        settings, progress, objective = self._settings, self._progress, self._objective
+        train_step = self._stragglers.wrap_train_step_function(self.learner.step)
         for step in range(progress.step + 1, settings.steps + 1):
             started = time.perf_counter()
-            loss, metrics = train_step(self._batches.at(step), step)
-            metrics |= self._speeds(time.perf_counter() - started)
+            loss, metrics = train_step(objective.batches.at(step), step)
+            metrics |= objective.speeds(time.perf_counter() - started, self.learner.flops_per_token)
             terminated, metrics["memory_bytes"] = self._health.beat()
             if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):
                 self._report(Step(step=step, loss=loss, metrics=metrics))
                 return
             progress.losses.append(loss)
-            if self._held_out and self._is_due(step, settings.validate_every):
-                progress.validation[step] = self._validate(self._held_out)
+            if objective.held_out and self._is_due(step, settings.validate_every):
+                progress.validation[step] = self._validate(objective.held_out)
                 metrics["validation_loss"] = progress.validation[step]
             self._report(Step(step=step, loss=loss, metrics=metrics))
 
             slowed = self._stragglers.check_stragglers(self._rank)
-            self._backend.finish_saving(wait=False)
+            self.learner.finish_saving(wait=False)
             if terminated or slowed or self._is_due(step, settings.save_every):
-                self._backend.save(progress)
+                self.learner.save(progress)
                 self._health.pulse()
             if (terminated or slowed) and step < settings.steps:
-                self._backend.finish_saving()
+                self.learner.finish_saving()
                 self._report(Stopped(step=step, reason="SIGTERM" if terminated else "straggler"))
                 return
 
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self._settings.steps or bool(every and step % every == 0)
 
-    def _speeds(self, seconds: float) -> dict[str, float]:
-        rows = self._settings.global_batch / seconds
-        if not self._job.data.training:  # A plugin's samples need not be tokens.
-            return {"samples_per_s": rows}
-        tokens = rows * self._settings.seq_len
-        return {"tokens_per_s": tokens, "flops_per_s": tokens * self._backend.flops_per_token}
-
     def _validate(self, held_out: Feed[Any]) -> float:
         chosen = islice(held_out.once(), self._settings.validation_batches)
-        return self._backend.evaluate(self._health.pulsing(chosen))
+        return self.learner.evaluate(self._health.pulsing(chosen))
 
     def _scored(self, report: StragglerReport) -> None:
         self._report(report.model_copy(update={"step": self._progress.step}))

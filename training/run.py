@@ -8,25 +8,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..bridge.convert.exporting import Target, find_target
-from ..bridge.megatron.checkpoint import open_checkpoint
 from ..bridge.megatron.layouts import Layout
 from ..common.atomic import check_apart, exclusively, write_file, writing
-from ..common.errors import EnvironmentFailure, InputError
+from ..common.errors import EnvironmentFailure
 from ..profiles.settings import Profile
+from ..profiles.stored import defining_settings
 from . import events
 from . import job as jobs
 from .backends import checkpoints
-from .backends.adapters import adapted_modules
+from .backends.base import backend_of
 from .backends.checkpoints import Progress
-from .backends.fsdp2 import planning
-from .data.sources import Prepared, prepare_data
 from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport
-from .job import Job, check_training, with_defaults
+from .job import Job
 from .launch.launcher import Launch
-from .launch.placement import idle_gpus, run_ranks
+from .launch.placement import check_placement, idle_gpus, run_ranks
 from .planning.layout import gpus_per_node
-from .planning.start import RANDOM, Vocabulary, weights_digest
 
 _log = logging.getLogger(__name__)
 
@@ -104,14 +100,6 @@ class Trained:
         return [event for event in self.history if isinstance(event, StragglerReport)]
 
 
-def prepare_inputs(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
-    """Do all that needs a config and a tokenizer, but no weights. The tokens go to the cache."""
-    if profile.train.adapts:
-        adapted_modules(target.config.plan(), profile.lora.targets)
-    words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
-    return words, prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
-
-
 def prepare(
     checkpoint: Path, profile: Profile, *, output: Path, workspace: Path, replace: bool = False
 ) -> Job:
@@ -144,7 +132,7 @@ def train(
         EnvironmentFailure: The ranks failed for good, or were told to stop by SIGTERM.
     """
     job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets, replace=replace) as progress:
+    with _written(job, assets, replace=replace, launches=True) as progress:
         ended = None
         if progress.step < profile.train.steps:
             if on_event:
@@ -177,36 +165,28 @@ def _plan(
     if gpus := gpus_per_node(profile):
         machine = profile.machine.model_copy(update={"gpus": gpus})
         profile = profile.model_copy(update={"machine": machine})
-    if profile.train.backend == "fsdp2":
-        return planning.plan(checkpoint, profile, output, workspace)
-    start, output = open_checkpoint(checkpoint), output.expanduser().resolve()
-    check_apart(output, [start.folder])
-    target = find_target(start, None, profile.convert)
-    profile = with_defaults(target.config.architecture, profile)
-    layout, plan = check_training(target.config.architecture, profile), target.config.plan()
-    if profile.train.init == "random" and RANDOM not in str(start.record):
-        raise InputError(
-            f"train.init=random would discard the weights of {start.folder}",
-            "Give `megaferry train` the model's folder or Hub id; its config is enough.",
-        )
-    vocabulary, data = prepare_inputs(target, profile)
+    inputs, output = backend_of(profile).inputs(checkpoint, profile), output.expanduser().resolve()
+    check_apart(output, [inputs.start])
+    words = inputs.words
     job = Job(
-        checkpoint=start.folder,
+        checkpoint=inputs.start,
         output=output,
         workspace=workspace.expanduser().resolve(),
-        profile=profile,
-        layout=layout,
-        data=data,
-        vocabulary=vocabulary.size,
-        added_tokens=vocabulary.added,
-        identity=checkpoints.defining_settings(profile)
-        | {"the data's digest": data.digest(), "the model's digest": weights_digest(start, plan)},
+        profile=inputs.profile,
+        layout=inputs.layout,
+        data=inputs.data,
+        vocabulary=words.size if words else 0,
+        added_tokens=words.added if words else [],
+        identity=defining_settings(inputs.profile)
+        | {"the data's digest": inputs.data_digest, "the model's digest": inputs.model_digest},
     )
-    return job, dict(vocabulary.assets)
+    return job, dict(words.assets) if words else {}
 
 
 @contextmanager
-def _written(job: Job, assets: dict[str, bytes], *, replace: bool) -> Generator[Progress]:
+def _written(
+    job: Job, assets: dict[str, bytes], *, replace: bool, launches: bool = False
+) -> Generator[Progress]:
     """Hold the workspace for this job, write it there, and say how far it has come."""
     with exclusively(job.workspace / "lock", job.output):
         try:
@@ -214,6 +194,8 @@ def _written(job: Job, assets: dict[str, bytes], *, replace: bool) -> Generator[
         except checkpoints.AnotherRun:
             if not replace:
                 raise
+            if launches:  # Nothing is removed for a job that then cannot start.
+                check_placement(job.profile)
             shutil.rmtree(job.output)
             progress = checkpoints.progress_of(job)
         with writing(job.workspace):

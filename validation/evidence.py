@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ..bridge.formats.files import DamagedError, read_json
 from ..common.errors import InputError
 from ..common.secrets import redacted_json
-from .port_record import Port
+from .port_record import PortRecord
 
 FORMAT = 1
 FILE = "evidence.json"
@@ -131,7 +131,7 @@ class Findings(_Record):
     provenance: dict[str, str] = {}
     paths: dict[str, str] = {}
     train: Training | None = None
-    port: Port | None = None
+    port: PortRecord | None = None
 
     def __add__(self, other: "Findings") -> "Findings":
         return Findings(
@@ -139,7 +139,7 @@ class Findings(_Record):
             failed_cases=self.failed_cases + other.failed_cases,
             layer_errors=self.layer_errors + other.layer_errors,
             commands=self.commands + other.commands,
-            lossy_steps=self.lossy_steps + other.lossy_steps,
+            lossy_steps=[*dict.fromkeys(self.lossy_steps + other.lossy_steps)],
             provenance=self.provenance | other.provenance,
             paths=self.paths | other.paths,
             train=other.train or self.train,

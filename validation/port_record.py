@@ -188,7 +188,7 @@ class Check(_Record):
     passed: bool
 
 
-class Port(_Record):
+class PortRecord(_Record):
     """The phases of a port. One that has not run has nothing here.
 
     Attributes:
@@ -207,6 +207,6 @@ class Port(_Record):
     checks: list[Check] = []
     train_command: str | None = None
 
-    def __add__(self, other: "Port") -> "Port":
+    def __add__(self, other: "PortRecord") -> "PortRecord":
         pairs = ((name, own, getattr(other, name)) for name, own in self)
-        return Port(**{n: a + b if isinstance(a, list) else b or a for n, a, b in pairs})
+        return PortRecord(**{n: a + b if isinstance(a, list) else b or a for n, a, b in pairs})

@@ -19,7 +19,6 @@ from ..hf.config import HFConfig, map_config
 from ..hf.source import assets_of, config_bytes, preview_source, read_config
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
-from ..megatron.weights import ROUTER_BIAS
 from ..plan import Plan, View
 from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, main_dtype
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
@@ -150,8 +149,7 @@ def plan_export(
 
 
 def _cast(store: Exported, plan: Plan, dtype: str) -> tuple[Exported, list[str]]:
-    # A router's bias is added to scores that lie close together, so it keeps its precision.
-    kept = {m.source for m in plan.moves if m.target.endswith(ROUTER_BIAS)} | {*plan.carried}
+    kept = {m.source for m in plan.moves if m.target in plan.fp32_keys} | {*plan.carried}
     cast = {name: info for name, info in store.tensors.items() if name not in kept}
     rounded = sorted({info.dtype for info in cast.values()} - {dtype}) if dtype != "float32" else []
     tensors = {**store.tensors, **{name: replace(info, dtype=dtype) for name, info in cast.items()}}

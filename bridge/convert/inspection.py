@@ -7,6 +7,7 @@ from typing import Any
 
 from ...common.errors import InputError
 from ...profiles.settings import Convert
+from ..components import LANGUAGE
 from ..hf import hub
 from ..hf.config import HFConfig
 from ..hf.source import Source, preview_source, read_config
@@ -57,8 +58,9 @@ def inspect_model(model: str | Path, options: Convert) -> Inspection:
 
 def _tensors(source: Source) -> dict[str, Any]:
     plan, found = source.plan, source.store.tensors
-    reasons = Counter(("carried", reason) for reason in plan.carried.values())
-    reasons += Counter(("dropped", reason) for reason in source.dropped.values())
+    reasons = Counter[tuple[str, str]](
+        (part.handling, part.reason) for part in plan.others.values()
+    )
     reasons += Counter(("alias", f"repeats {original}") for original in plan.tied.values())
     written = [
         *plan.as_megatron(source.store).tensors.values(),
@@ -66,7 +68,7 @@ def _tensors(source: Source) -> dict[str, Any]:
     ]
     return {
         "tensors": [
-            {"fate": "moved", "count": len(plan.hf), "reason": "weights of the Megatron model"},
+            {"fate": "moved", "count": len(plan.hf), "reason": LANGUAGE.reason},
             *({"fate": f, "count": count, "reason": why} for (f, why), count in reasons.items()),
         ],
         "checkpoint_bytes": sum(info.nbytes for info in written),

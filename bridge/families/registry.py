@@ -60,5 +60,5 @@ def family_of(model_type: object) -> Family:
     except Exception as error:
         raise InputError(f"the plugin {found[0].value} does not load: {error!r}", remedy) from error
     if not isinstance(family, Family) or family.model_type != model_type:
-        raise InputError(f"the plugin {found[0].value} is no Family for {model_type}", remedy)
+        raise InputError(f"the plugin {found[0].value} is not a Family for {model_type}", remedy)
     return family

@@ -92,5 +92,5 @@ def sizes(values: Any) -> tuple[int, ...]:
     """Return a shape or offsets from a header, or raise `ValueError`."""
     found = tuple(values)
     if len(found) > 8 or not all(type(n) is int and 0 <= n < 2**48 for n in found):
-        raise ValueError(f"{values!r} is no shape")
+        raise ValueError(f"{values!r} is not a shape")
     return found

@@ -21,7 +21,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if 8 + length > size:
-            raise DamagedError(f"{path} is cut short, or is no safetensors file")
+            raise DamagedError(f"{path} is cut short, or is not a safetensors file")
         check_limit(length, _MOST_HEADER_BYTES, f"the header size of {path}")
         header = parse_json(file.read(length), path)
     header.pop("__metadata__", None)

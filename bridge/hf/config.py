@@ -7,6 +7,7 @@ from typing import Any, cast
 from ...common.errors import InputError, listed
 from ...profiles.settings import Convert
 from ..architecture import Architecture
+from ..components import WRAPPER
 from ..families.coverage import Fate
 from ..families.family import Family
 from ..families.registry import family_of
@@ -101,6 +102,6 @@ def _text_model(wrapper: Mapping[str, Any], options: Convert) -> tuple[dict[str,
     if "tie_word_embeddings" in wrapper:
         text["tie_word_embeddings"] = wrapper["tie_word_embeddings"]
     fates = [Fate("text_config", "mapped", "its entries are listed here")]
-    reason = "belongs to the multimodal wrapper, which convert.text_only drops"
+    reason = WRAPPER.reason
     fates += [Fate(n, "ignored", reason) for n in wrapper if n not in text and n != "text_config"]
     return text, fates

@@ -101,6 +101,8 @@ def _locate_on_hub(repository: str, revision: str | None) -> Location:
         with _asking_hub(repository):
             info = _hub().model_info(repository, revision=revision, timeout=_SECONDS)
             config = Path(_hub().hf_hub_download(repository, CONFIG, revision=info.sha))
+            # This notes the branch's commit in the cache, where offline runs look for it.
+            _hub().resolve_revision(repository, revision=revision)
     except EnvironmentFailure:
         cached = try_to_load_from_cache(repository, CONFIG, revision=revision)
         if not isinstance(cached, str):
@@ -108,21 +110,8 @@ def _locate_on_hub(repository: str, revision: str | None) -> Location:
         folder = Path(cached).parent
         _log.warning("The Hub is out of reach; using the cached commit %s.", folder.name[:12])
         return Location(repository, folder, folder.name)
-    if revision != info.sha:
-        _remember(config.parent, revision or "main")
     files = tuple(sibling.rfilename for sibling in info.siblings or ())
     return Location(repository, config.parent, info.sha, files)
-
-
-def _remember(snapshot: Path, branch: str) -> None:
-    """Note which commit a branch is at, as the Hub's client does, so that offline runs find it."""
-    reference = snapshot.parents[1] / "refs" / branch
-    try:
-        reference.parent.mkdir(parents=True, exist_ok=True)
-        if not reference.exists() or reference.read_text() != snapshot.name:
-            reference.write_text(snapshot.name)
-    except OSError as error:
-        _log.debug("The Hub's cache is read-only: %s", error)
 
 
 def download(location: Location, *, weights: bool = True) -> None:

@@ -1,13 +1,14 @@
 """A Hugging Face model, opened for reading: its config, its plan and its tensors."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...common.errors import InputError, listed
+from ...common.fingerprints import stamp
 from ...profiles.settings import Convert
+from ..components import LANGUAGE, WRAPPER, Component, sort_into
 from ..formats.chunks import ChunkStore, StoredTensor
 from ..formats.files import read_json
 from ..formats.pretrained import read_weights
@@ -16,10 +17,6 @@ from ..plan import Plan
 from ..tensors import TensorStore, same_bits
 from . import hub
 from .config import HFConfig, map_config
-
-# Where a multimodal model keeps its text model, in transformers 4 and 5.
-_TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
-_DROPPED = "belongs to the multimodal wrapper, which convert.text_only drops"
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,6 @@ class Source:
         plan: Its plan, for the tensors that it has.
         store: Those tensors, dequantized.
         files: The files that hold them.
-        dropped: Tensors that are left behind, each with the reason.
     """
 
     location: hub.Location
@@ -40,18 +36,15 @@ class Source:
     plan: Plan
     store: TensorStore
     files: Sequence[Path] = ()
-    dropped: Mapping[str, str] = field(default_factory=dict[str, str])
 
     @property
     def lossy_steps(self) -> list[str]:
         """What an import does that an export cannot undo."""
         quantization = self.config.quantization
         steps = [quantization.description] if quantization else []
-        return steps + (
-            [f"{len(self.dropped)} tensors outside the text model are dropped"]
-            if self.dropped
-            else []
-        )
+        if dropped := self.plan.dropped:
+            steps.append(f"{len(dropped)} tensors outside the text model are dropped")
+        return steps
 
     def fingerprint(self) -> str:
         """Return what changes whenever the model's files do."""
@@ -93,12 +86,6 @@ def config_bytes(entries: Mapping[str, object]) -> bytes:
     return json.dumps(entries, indent=2, sort_keys=True).encode() + b"\n"
 
 
-def stamp(paths: Iterable[Path]) -> str:
-    """Digest the names, sizes and modification times of files."""
-    seen = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sorted(paths)]
-    return hashlib.sha256(repr(seen).encode()).hexdigest()
-
-
 def read_config(location: hub.Location, options: Convert) -> HFConfig:
     """Read and map a model's config."""
     return map_config(read_json(location.folder / hub.CONFIG), options)
@@ -136,18 +123,14 @@ def _source(
     stored: Mapping[str, StoredTensor],
     files: Sequence[Path],
 ) -> Source:
-    dropped: dict[str, str] = {}
+    outside: dict[str, Component] = {}
     if config.text_only:
-        names = {name: text_name(name) for name in stored}
-        dropped = {name: _DROPPED for name, inner in names.items() if inner is None}
-        stored = {inner: stored[name] for name, inner in names.items() if inner}
+        outside = sort_into((name for name in stored if not LANGUAGE.own_name(name)), [WRAPPER])
+        stored = {
+            own: tensor for name, tensor in stored.items() if (own := LANGUAGE.own_name(name))
+        }
     store: TensorStore = ChunkStore(stored)
     if config.quantization:
         store = Dequantized(store, config.quantization)
-    return Source(location, config, config.plan(store.tensors), store, files, dropped)
-
-
-def text_name(name: str) -> str | None:
-    """Return the name that a multimodal model's tensor has in its text model, if it is in it."""
-    prefix = next((prefix for prefix in _TEXT_PREFIXES if name.startswith(prefix)), None)
-    return None if prefix is None else _TEXT_PREFIXES[prefix] + name.removeprefix(prefix)
+    plan = config.plan(store.tensors)
+    return Source(location, config, replace(plan, others={**plan.others, **outside}), store, files)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import InputError, listed
+from ...common.fingerprints import stamp
 from ..convert.importing import RELEASE, TRACKER
 from ..formats import legacy, torch_dist
 from ..formats.chunks import ChunkStore, StoredTensor
 from ..formats.files import DamagedError, inside, read_header_file, read_json
 from ..formats.torch_file import parsing
 from ..hf import hub
-from ..hf.source import stamp
 from ..plan import Plan
 from ..tensors import same_bits
 from . import record
@@ -111,7 +111,7 @@ def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoin
     """Open a checkpoint's root or one iteration's folder. No code from it is run.
 
     Raises:
-        InputError: It is no checkpoint, or is damaged.
+        InputError: It is not a checkpoint, or is damaged.
     """
     folder = iteration_folder(Path(path).expanduser().resolve(), iteration)
     if legacy.is_legacy(folder):
@@ -147,7 +147,7 @@ def iteration_folder(path: Path, iteration: int | None = None) -> Path:
         return path
     present = sorted(p.name for p in (*path.glob("iter_*"), path / RELEASE) if _is_iteration(p))
     if not present:
-        raise InputError(f"{path} is no Megatron checkpoint", remedy)
+        raise InputError(f"{path} is not a Megatron checkpoint", remedy)
     if iteration is None and (path / TRACKER).exists():
         latest = read_header_file(path / TRACKER).decode("utf-8-sig", "replace").strip()
     else:

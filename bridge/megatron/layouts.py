@@ -33,15 +33,7 @@ class Layout:
 
 def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> list[str]:
     """Say in each way in which a layout does not divide a model, into stages that may be uneven."""
-    cut = {"attention heads": model.num_attention_heads, "key-value heads": model.num_query_groups}
-    if not all(map(model.has_experts, range(model.num_layers))):
-        cut["MLP units"] = model.ffn_hidden_size
-    if model.num_moe_experts:
-        cut["units of an expert"] = model.moe_ffn_hidden_size or 0
-        cut["units of a shared expert"] = model.moe_shared_expert_intermediate_size or 0
-    if model.multi_latent_attention:
-        cut["latent query units"] = model.q_lora_rank or 0
-        cut["latent key units"] = model.kv_lora_rank + model.qk_pos_emb_head_dim
+    cut = {what: count for kind in model.kinds() for what, count in kind.divided(model).items()}
     problems = [
         f"parallel.tp={layout.tp} does not divide this model's {count} {what}"
         for what, count in cut.items()

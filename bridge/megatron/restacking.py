@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from ..boxes import Shape, intersect, point, whole
 from ..formats.chunks import Chunk, StoredTensor
+from ..kinds.experts import EXPERTS
 from ..plan import Plan, misfit
 from ..tensors import TensorInfo
-from .weights import EMBEDDING, EXPERTS, LAYERS, OUTPUT, Weight
+from .weights import EMBEDDING, LAYERS, OUTPUT, Weight
 
 # What a trainer saves beside the model.
 _TRAINER_STATE = ("optimizer.", "chained_", "rng_state", "rerun_state_machine", "opt_param_sched")

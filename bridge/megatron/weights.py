@@ -6,25 +6,11 @@ from math import prod
 
 from ..architecture import Architecture
 from ..boxes import Shape
+from ..kinds.base import Parameter, norm
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
-ROUTER_BIAS = "mlp.router.expert_bias"
 LAYERS = "decoder.layers."
-EXPERTS = "mlp.experts."
-
-# Transformer Engine fuses these norms into the linear that follows, and names them after it.
-_FUSED_NORMS = {
-    "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-}
-_FUSED_LATENT_NORMS = {
-    "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
-    "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",
-    "self_attention.kv_layernorm.": "self_attention.linear_kv_up_proj.layer_norm_",
-}
-
-type _Shapes = Iterator[tuple[str, Shape]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +25,7 @@ class Weight:
         alias: The key under which Transformer Engine's layers save it, if that is another.
         stack: How many layers share the key, or `None` if it is this layer's alone.
         experts: How many experts share the key, or `None`.
+        fp32: Whether it keeps its precision when the model is cast.
     """
 
     name: str
@@ -48,6 +35,7 @@ class Weight:
     alias: str | None = None
     stack: int | None = None
     experts: int | None = None
+    fp32: bool = False
 
     @property
     def leading_shape(self) -> Shape:
@@ -67,16 +55,17 @@ class Weight:
 def weights_of(model: Architecture) -> list[Weight]:
     """List a model's weights, from its input to its output."""
     hidden, vocabulary = model.hidden_size, model.vocab_size
-    before: list[tuple[str, Shape]] = [(EMBEDDING, (vocabulary, hidden))]
+    before = [Parameter(EMBEDDING, (vocabulary, hidden))]
     if model.position_embedding_type == "learned_absolute":
-        before.append(("embedding.position_embeddings.weight", (model.max_sequence_length, hidden)))
-    after = [*_norm(model, "decoder.final_layernorm", hidden)]
+        shape = (model.max_sequence_length, hidden)
+        before.append(Parameter("embedding.position_embeddings.weight", shape))
+    after = [*norm(model, "decoder.final_layernorm", hidden)]
     if not model.share_embeddings_and_output_weights:
-        after.append((OUTPUT, (vocabulary, hidden)))
+        after.append(Parameter(OUTPUT, (vocabulary, hidden)))
     return [
-        *(Weight(name, None, shape, name) for name, shape in before),
+        *(Weight(name, None, shape, name) for name, shape, *_ in before),
         *(weight for layer in range(model.num_layers) for weight in _layer(model, layer)),
-        *(Weight(name, None, shape, name) for name, shape in after),
+        *(Weight(name, None, shape, name) for name, shape, *_ in after),
     ]
 
 
@@ -103,95 +92,13 @@ def _layer(model: Architecture, layer: int) -> Iterator[Weight]:
     # Megatron stacks each weight over the layers, unless the layers may differ.
     stack = model.num_layers if model.moe_layer_freq == 1 else None
     prefix = LAYERS if stack else f"{LAYERS}{layer}."
-    sparse = model.has_experts(layer)
-    for name, shape in (*_attention(model), *_mlp(model, sparse=sparse)):
-        standalone = sparse and name.startswith("pre_mlp_layernorm.")
-        if model.multi_latent_attention:
-            local, engine = name, name if standalone else _renamed(name, _FUSED_LATENT_NORMS)
-        else:
-            local = _renamed(name, _FUSED_NORMS)
-            engine = name if standalone else local
-        yield Weight(
-            name,
-            layer,
-            shape,
-            key=prefix + local.replace(EXPERTS, f"{EXPERTS}experts."),
-            alias=None if engine == local else prefix + engine,
-            stack=stack,
-            experts=model.num_moe_experts if name.startswith(EXPERTS) else None,
-        )
+    mixer, mlp = model.kinds_of(layer)
+    local_keys, engine_keys = mixer.local_keys | mlp.local_keys, mixer.engine_keys | mlp.engine_keys
+    for name, shape, experts, fp32 in (*mixer.parameters(model), *mlp.parameters(model)):
+        key, alias = prefix + _renamed(name, local_keys), prefix + _renamed(name, engine_keys)
+        yield Weight(name, layer, shape, key, None if alias == key else alias, stack, experts, fp32)
 
 
 def _renamed(name: str, prefixes: dict[str, str]) -> str:
     old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
     return name.replace(old, prefixes[old]) if old else name
-
-
-def _attention(model: Architecture) -> _Shapes:
-    hidden, heads, size = model.hidden_size, model.num_attention_heads, model.kv_channels
-    yield from _norm(model, "input_layernorm", hidden)
-    if model.multi_latent_attention:
-        yield from _latent_projections(model)
-        size = model.v_head_dim
-    else:
-        rows = (heads + 2 * model.num_query_groups) * size
-        bias = model.add_bias_linear or model.add_qkv_bias
-        yield from _linear("self_attention.linear_qkv", (rows, hidden), bias=bias)
-        if model.qk_layernorm:
-            yield from _norm(model, "self_attention.q_layernorm", size)
-            yield from _norm(model, "self_attention.k_layernorm", size)
-    if model.softmax_type == "learnable":
-        yield "self_attention.core_attention.softmax_offset", (heads,)
-    bias = model.add_bias_linear or model.attention_output_bias
-    yield from _linear("self_attention.linear_proj", (hidden, heads * size), bias=bias)
-    if model.post_norms:
-        yield from _norm(model, "self_attention.linear_proj.post_layernorm", hidden)
-
-
-def _latent_projections(model: Architecture) -> _Shapes:
-    hidden, heads = model.hidden_size, model.num_attention_heads
-    queries = heads * (model.qk_head_dim + model.qk_pos_emb_head_dim)
-    if rank := model.q_lora_rank:
-        yield "self_attention.linear_q_down_proj.weight", (rank, hidden)
-        yield from _norm(model, "self_attention.q_layernorm", rank)
-        yield "self_attention.linear_q_up_proj.weight", (queries, rank)
-    else:
-        yield "self_attention.linear_q_proj.weight", (queries, hidden)
-    rank, keys_and_values = model.kv_lora_rank, heads * (model.qk_head_dim + model.v_head_dim)
-    yield "self_attention.linear_kv_down_proj.weight", (rank + model.qk_pos_emb_head_dim, hidden)
-    yield from _norm(model, "self_attention.kv_layernorm", rank)
-    yield "self_attention.linear_kv_up_proj.weight", (keys_and_values, rank)
-
-
-def _mlp(model: Architecture, *, sparse: bool) -> _Shapes:
-    hidden, experts = model.hidden_size, model.num_moe_experts or 0
-    yield from _norm(model, "pre_mlp_layernorm", hidden)
-    if not sparse:
-        yield from _feed_forward(model, "mlp.", model.ffn_hidden_size)
-        if model.post_norms:
-            yield from _norm(model, "mlp.linear_fc2.post_layernorm", hidden)
-        return
-    yield from _linear("mlp.router", (experts, hidden), bias=model.add_bias_linear)
-    if model.moe_router_enable_expert_bias:
-        yield ROUTER_BIAS, (experts,)
-    yield from _feed_forward(model, EXPERTS, model.moe_ffn_hidden_size or model.ffn_hidden_size)
-    if shared := model.moe_shared_expert_intermediate_size:
-        yield from _feed_forward(model, "mlp.shared_experts.", shared)
-        if model.moe_shared_expert_gate:
-            yield "mlp.shared_experts.gate_weight", (1, hidden)
-
-
-def _feed_forward(model: Architecture, prefix: str, width: int) -> _Shapes:
-    rows, bias = width * (2 if model.gated_linear_unit else 1), model.add_bias_linear
-    yield from _linear(f"{prefix}linear_fc1", (rows, model.hidden_size), bias=bias)
-    yield from _linear(f"{prefix}linear_fc2", (model.hidden_size, width), bias=bias)
-
-
-def _linear(name: str, shape: Shape, *, bias: bool) -> _Shapes:
-    yield f"{name}.weight", shape
-    if bias:
-        yield f"{name}.bias", shape[:1]
-
-
-def _norm(model: Architecture, name: str, size: int) -> _Shapes:
-    return _linear(name, (size,), bias=model.normalization == "LayerNorm")

@@ -17,6 +17,7 @@ from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from torch import Tensor, nn
 
+from ...common.device import device
 from ...common.extensions import has_compiler
 from ..architecture import Architecture, Model
 from ..megatron.layouts import end_stages
@@ -31,14 +32,9 @@ def adapt_megatron() -> None:
     latent.QuantizedTensor = latent.QuantizedTensor or type("QuantizedTensor", (), {})
     # `@jit_fuser` is torch.compile, which needs a compiler, and on a CPU costs minutes.
     if not (torch.cuda.is_available() and has_compiler()):
-        torch._dynamo.config.disable = True
+        # Unlike `_dynamo.config.disable`, this also holds in autograd's threads.
+        torch.compiler.set_stance("force_eager")
     adapt_to_cpu()
-
-
-def device() -> torch.device:
-    """Return this rank's device."""
-    has_gpu = torch.cuda.is_available()
-    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
 
 def start_parallel_state(seed: int = 0, **sizes: Any) -> None:

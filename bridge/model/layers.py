@@ -2,10 +2,11 @@
 
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-# pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false
+# pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false, reportPrivateUsage=false
 
 from collections.abc import Callable
-from functools import cache
+from copy import copy
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..architecture import Architecture
 from .attention import share_rotary_key
 
 
@@ -182,3 +184,20 @@ class SigmoidRouter(TopKRouter):
         scores = scores * (self.config.moe_router_topk_scaling_factor or 1)
         # The balancing loss is attached to the stock scores, so they stay in the graph.
         return scores.type_as(stock) + 0 * stock, chosen
+
+
+def own_rope(model: Architecture, *, windowed: bool) -> RotaryEmbedding:
+    """Return the RoPE of an `OwnRopeAttention`."""
+    base: Any = model.window_rotary_base if windowed else model.rotary_base
+    rope: Any = RotaryEmbedding(
+        model.kv_channels, model.rotary_percent, rotary_base=base, use_cpu_initialization=True
+    )
+    if model.llama3_bands and not windowed:
+        factor = model.rope_scaling_factor
+        rope.inv_freq = rope._apply_scaling(rope.inv_freq, factor, *model.llama3_bands)
+    return rope
+
+
+def with_own_submodules(builder: Any) -> Any:
+    """Copy a module's builder, so that changing its submodules changes no other layer's."""
+    return partial(builder, submodules=copy(builder.keywords["submodules"]))

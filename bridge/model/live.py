@@ -13,12 +13,13 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
+from ...common.device import device
 from ...common.errors import InputError, listed
 from ..architecture import Architecture
 from ..boxes import Box, BoxIndex, at, intersect, locate, shape_of, tiles, whole
 from ..plan import Plan
 from ..tensors import Array, TensorStore, bits, blocks, main_dtype, read
-from .build import build_chunks, device, start_parallel_state, transformer_config
+from .build import build_chunks, start_parallel_state, transformer_config
 from .loading import sharded_tensors
 
 

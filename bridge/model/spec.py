@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from megatron.core import activations
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
-from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
@@ -101,16 +100,16 @@ def block_spec(
     if own_norms:
         block.layer_norm = layers.Norm
     for number, spec in enumerate(block.layer_specs, start=first):
+        layer = spec.submodules
         if own_norms:
-            _use_own_norms(spec.submodules)
-        if not engine:
-            _fix_local_layers(spec.submodules, model, number)
+            _use_own_norms(layer)
+        for kind in model.kinds_of(number):
+            kind.adapt_spec(layer, model, number, engine=engine)
         if fused_attention or (config.context_parallel_size > 1 and not engine):
-            spec.submodules.self_attention.submodules.core_attention = FusedAttention
-        _add_own_layers(spec.submodules, model, number)
-        if engine and (epsilon := model.latent_norm_epsilon):
-            attention = spec.submodules.self_attention
-            attention.module = layers.with_latent_epsilon(attention.module, epsilon)
+            layer.self_attention.submodules.core_attention = FusedAttention
+        if (scale := model.residual_multiplier) != 1:
+            layer.self_attn_bda = layers.scaled_residual(layer.self_attn_bda, scale)
+            layer.mlp_bda = layers.scaled_residual(layer.mlp_bda, scale)
     setattr(config, _MARK, model.own_layers())
     return block
 
@@ -121,12 +120,8 @@ def _copied(spec: Any) -> Any:
     layer = spec.submodules = copy(spec.submodules)
     layer.self_attention = copy(layer.self_attention)
     layer.self_attention.submodules = copy(layer.self_attention.submodules)
-    layer.mlp = _with_submodules(layer.mlp)
+    layer.mlp = layers.with_own_submodules(layer.mlp)
     return spec
-
-
-def _with_submodules(builder: Any) -> Any:
-    return partial(builder, submodules=copy(builder.keywords["submodules"]))
 
 
 def _use_own_norms(layer: Any) -> None:
@@ -135,54 +130,6 @@ def _use_own_norms(layer: Any) -> None:
     for name in ("q_layernorm", "k_layernorm", "kv_layernorm"):
         if getattr(attention, name, None) not in (None, IdentityOp):
             setattr(attention, name, layers.Norm)
-
-
-def _fix_local_layers(layer: Any, model: Architecture, number: int) -> None:
-    attention, mlp = layer.self_attention.submodules, layer.mlp.keywords["submodules"]
-    if model.multi_latent_attention:
-        attention.core_attention = layers.LatentCoreAttention
-    if epsilon := model.latent_norm_epsilon:
-
-        def latent_norm(config: Any, hidden_size: int, **_: object) -> nn.Module:
-            return layers.Norm(config, hidden_size, epsilon)
-
-        attention.q_layernorm = attention.kv_layernorm = latent_norm
-    if model.has_experts(number) and model.add_bias_linear:
-        mlp.experts = _with_submodules(mlp.experts)
-        expert = mlp.experts.keywords["submodules"]
-        expert.linear_fc2 = layers.with_own_output(expert.linear_fc2)
-
-
-def _add_own_layers(layer: Any, model: Architecture, number: int) -> None:
-    attention, mlp = layer.self_attention.submodules, layer.mlp.keywords["submodules"]
-    if model.multi_latent_attention and not model.q_lora_rank:
-        layer.self_attention.module = layers.FullQueryAttention
-    if model.attention_output_bias:
-        attention.linear_proj = layers.with_bias(attention.linear_proj)
-    if model.post_norms:
-        attention.linear_proj = layers.with_post_norm(attention.linear_proj)
-        mlp.linear_fc2 = layers.with_post_norm(mlp.linear_fc2)
-    if model.residual_multiplier != 1:
-        layer.self_attn_bda = layers.scaled_residual(layer.self_attn_bda, model.residual_multiplier)
-        layer.mlp_bda = layers.scaled_residual(layer.mlp_bda, model.residual_multiplier)
-    if model.router_normalizes is not None and model.has_experts(number):
-        mlp.router = partial(layers.SigmoidRouter, normalizes=model.router_normalizes)
-    windowed = model.window_rotary_base is not None and model.has_window(number)
-    if windowed or model.llama3_bands:
-        rope = partial(_rope, model, windowed=windowed)
-        layer.self_attention.module = layers.OwnRopeAttention
-        layer.self_attention.params = layer.self_attention.params | {"rope": rope}
-
-
-def _rope(model: Architecture, *, windowed: bool) -> RotaryEmbedding:
-    base: Any = model.window_rotary_base if windowed else model.rotary_base
-    rope: Any = RotaryEmbedding(
-        model.kv_channels, model.rotary_percent, rotary_base=base, use_cpu_initialization=True
-    )
-    if model.llama3_bands and not windowed:
-        factor = model.rope_scaling_factor
-        rope.inv_freq = rope._apply_scaling(rope.inv_freq, factor, *model.llama3_bands)
-    return rope
 
 
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:

@@ -11,16 +11,16 @@ from torch import nn
 
 from ...common.errors import InputError
 from ...profiles.settings import Profile
-from ...training.backends.fsdp2.building import fields_of
-from ...training.backends.fsdp2.planning import plugin_files
+from ...training.backends.fsdp2.backend import plugin_files
 from ...training.data.sampler import Sampler, Samples
+from ...training.faults import ConfigFault, DataFault, Fault, ModelFault, blaming
+from ...training.objectives.own_loss import fields_of
 from ...training.plugins import register_model
 from ...training.plugins.building import build_model, build_samples
 from ...training.plugins.contracts import check_fields, output_of
-from ...training.plugins.faults import ConfigFault, DataFault, Fault, ModelFault, blaming
 from ...training.plugins.registry import classes_of, load_plugin
 from ...validation.port_record import Check, Probe
-from ..subject import Subject, note_checks
+from ..subject import Port, note_checks
 from ..untouched import refuse_writes
 from .batches import same
 
@@ -32,7 +32,7 @@ _DATASET = "data.dataset_param"
 class _Trial:
     """Notes each check before it starts, so that one which ends the process is known too."""
 
-    def __init__(self, gate: str, subject: Subject) -> None:
+    def __init__(self, gate: str, subject: Port) -> None:
         refuse_writes(subject.spec.source_repo_path)
         self._gate, self._checks = gate, list[Check]()
 
@@ -47,7 +47,7 @@ class _Trial:
         _log.info("ok: %s", text)
 
 
-def functional(subject: Subject) -> None:
+def functional(subject: Port) -> None:
     """Check that the plugins register and build, and that the profile agrees with them."""
     trial, files = _Trial("functional", subject), subject.target.files
     with trial.that(ConfigFault, "profile", "the profile is valid, and what it names exists"):
@@ -70,7 +70,7 @@ def functional(subject: Subject) -> None:
         _check_learns(model, fields)
 
 
-def reliability(subject: Subject, probe: Probe) -> None:
+def reliability(subject: Port, probe: Probe) -> None:
     """Try other and really bad settings on the plugins."""
     trial, profile = _Trial("reliability", subject), subject.profile()
     path = profile.data.dataset_param.dataset_path[0]

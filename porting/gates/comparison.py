@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 _REQUEST, _COMPARISONS = "parity.json", "comparisons.jsonl"
 
 
-class Request(BaseModel):
+class ParityJob(BaseModel):
     """How to run the source by itself."""
 
     format: Literal[1] = 1

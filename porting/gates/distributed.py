@@ -13,9 +13,9 @@ from ...training.job import Job
 from ...training.launch.launcher import Launch, launch
 from ...validation.evidence import FailedCase, Findings, Location, judged, skipped, within
 from ...validation.gates.training import check_training, command_of
-from ...validation.port_record import Check, Part, Port, Probe, Risk
-from ..subject import Subject
-from .comparison import Comparison, Request, blamed
+from ...validation.port_record import Check, Part, PortRecord, Probe, Risk
+from ..subject import Port
+from .comparison import Comparison, ParityJob, blamed
 from .local import failed
 
 LIMIT = 1e-5
@@ -27,7 +27,7 @@ _PROVEN: tuple[tuple[Part, str, str], ...] = (
 
 
 def check_distributed(
-    subject: Subject, probe: Probe, folder: Path, on_event: Callable[[Event], None] | None = None
+    subject: Port, probe: Probe, folder: Path, on_event: Callable[[Event], None] | None = None
 ) -> Findings:
     """Train beside the source, and then again from the middle, in fresh ranks and without it."""
     shutil.rmtree(folder, ignore_errors=True)
@@ -53,9 +53,9 @@ def check_distributed(
 
 
 def _check_parity(
-    subject: Subject, probe: Probe, job: Job, on_event: Callable[[Event], None] | None
+    subject: Port, probe: Probe, job: Job, on_event: Callable[[Event], None] | None
 ) -> Findings:
-    Request(source=subject.spec.source_repo_path, probe=probe).write(job.workspace)
+    ParityJob(source=subject.spec.source_repo_path, probe=probe).write(job.workspace)
     on_gpus = job.profile.machine.gpus != 0
     ended = launch(
         _RANK_MODULE,
@@ -92,11 +92,11 @@ def _check_parity(
         f"{'GPU' if on_gpus else 'CPU'} ranks.",
         action="Watch the first steps of a run in another precision or on other devices.",
     )
-    port = Port(checks=checks, risks=[] if cases else [risk])
+    port = PortRecord(checks=checks, risks=[] if cases else [risk])
     return gate + Findings(commands=[command_of("parity", ended)], port=port)
 
 
-def _crashes(subject: Subject, job: Job, ended: Launch) -> list[FailedCase]:
+def _crashes(subject: Port, job: Job, ended: Launch) -> list[FailedCase]:
     try:
         ended.check()
     except MegaferryError as error:
@@ -111,7 +111,7 @@ def _crashes(subject: Subject, job: Job, ended: Launch) -> list[FailedCase]:
     return []
 
 
-def _apart(subject: Subject, step: Comparison) -> FailedCase | None:
+def _apart(subject: Port, step: Comparison) -> FailedCase | None:
     if not within(step.loss_error, LIMIT):
         symptom = (
             f"the loss is {step.loss:.7g} under FSDP2, and {step.source_loss:.7g} in the source"
@@ -136,7 +136,7 @@ def _apart(subject: Subject, step: Comparison) -> FailedCase | None:
 
 
 def _check_resumed(
-    subject: Subject, job: Job, middle: int, on_event: Callable[[Event], None] | None
+    subject: Port, job: Job, middle: int, on_event: Callable[[Event], None] | None
 ) -> Findings:
     unbroken, recheck = checkpoints.progress_of(job).losses, subject.command("--gate", "train")
     for later in checkpoints.iterations(job.output)[1:]:
@@ -181,5 +181,5 @@ def _check_resumed(
         passed=judgement.holds(("train",)),
     )
     return judgement + Findings(
-        commands=found.commands, train=found.train, port=Port(checks=[check])
+        commands=found.commands, train=found.train, port=PortRecord(checks=[check])
     )

@@ -10,7 +10,7 @@ from typing import Any
 from ...bridge.families.registry import BUILT_IN
 from ...training.data.batches import Batch
 from ...validation.port_record import Claim, Line, Part, Probe, Similar
-from ..generating.target import Target
+from ..generating.target import TargetRepo
 from ..reading import Registered, Script, definition, line_of, plugins_in
 from ..spec.schema import Named, Spec
 from .contracts import CONTRACTS, Trial
@@ -21,7 +21,7 @@ _IN_EVERY_NAME = {"weight", "bias", "model", "layer", "layers", "expert"}
 
 def other_plugins(spec: Spec) -> list[Registered]:
     """List the plugins that the target has beside this port's."""
-    own = {str(file) for file in Target(spec).files.values()}
+    own = {str(file) for file in TargetRepo(spec).files.values()}
     return [found for found in plugins_in(spec.target_repo_path) if found.line.file not in own]
 
 

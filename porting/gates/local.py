@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import MegaferryError, listed
+from ...training.faults import Fault
 from ...training.launch.isolated import Called, isolated
-from ...training.plugins.faults import Fault
 from ...validation.evidence import FailedCase, Findings, Location, Owner, judged
 from ...validation.gates.training import command_of
-from ...validation.port_record import Claim, Port, Probe
+from ...validation.port_record import Claim, PortRecord, Probe
 from ..reading import read_script
 from ..spec.schema import Named
-from ..subject import Subject, noted_checks
+from ..subject import Port, noted_checks
 from ..untouched import logged_hashes, tree_digest
 from . import knowledge
 from .contracts import CONTRACTS, Trial
@@ -25,7 +25,7 @@ _NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 _TRIAL_SECONDS = 600
 
 
-def check_knowledge(subject: Subject, folder: Path) -> Findings:
+def check_knowledge(subject: Port, folder: Path) -> Findings:
     """Probe the entry points, try the contracts, and check each claim against what it cites."""
     spec = subject.spec
     script = read_script(spec.source_repo_path / Named.of(spec.source_entrypoints.train).file)
@@ -42,7 +42,7 @@ def check_knowledge(subject: Subject, folder: Path) -> Findings:
     ]
     metrics = {"failed_probes": len(cases), "refuted_claims": len(refuted), "claims": len(claims)}
     adam = script.optimizer and script.optimizer[0].startswith("Adam")
-    port = Port(
+    port = PortRecord(
         probe=probe,
         learning_rate=script.learning_rate if adam else None,
         claims=claims,
@@ -53,17 +53,17 @@ def check_knowledge(subject: Subject, folder: Path) -> Findings:
     return gate + Findings(commands=[command_of("knowledge", called)], port=port)
 
 
-def check_functional(subject: Subject, folder: Path) -> Findings:
+def check_functional(subject: Port, folder: Path) -> Findings:
     """Check that the plugins register and build, and that the profile agrees with them."""
     return _checked("functional", subject, folder)
 
 
-def check_reliability(subject: Subject, probe: Probe, folder: Path) -> Findings:
+def check_reliability(subject: Port, probe: Probe, folder: Path) -> Findings:
     """Try other and really bad settings on the plugins."""
     return _checked("reliability", subject, folder, probe)
 
 
-def check_untouched(subject: Subject, before: Mapping[str, str], folder: Path) -> Findings:
+def check_untouched(subject: Port, before: Mapping[str, str], folder: Path) -> Findings:
     """Hash the source again, and compare it with how it was before the port."""
     source = subject.spec.source_repo_path
     called = isolated(partial(logged_hashes, source), folder)
@@ -88,7 +88,7 @@ def check_untouched(subject: Subject, before: Mapping[str, str], folder: Path) -
 
 
 def failed(
-    subject: Subject, gate: str, error: MegaferryError, owner: Owner | None = None, **where: Any
+    subject: Port, gate: str, error: MegaferryError, owner: Owner | None = None, **where: Any
 ) -> FailedCase:
     """Report an error of a gate. One that nobody owns has at least a way to see it again."""
     return FailedCase(
@@ -103,7 +103,7 @@ def failed(
 
 def _try_contracts(folder: Path) -> dict[str, Trial]:
     """None of the source's code runs here, so none of it can change how the backend behaves."""
-    call = partial(_run, "probing.contracts", "try_contracts")
+    call = partial(_run, "..probing.contracts", "try_contracts")
     outcome = isolated(call, folder, timeout=_TRIAL_SECONDS, environment=_NO_GPU).outcome
     if isinstance(outcome, MegaferryError):
         failure = f"it could not be tried: {outcome.cause}. {outcome.remedy}"
@@ -111,7 +111,7 @@ def _try_contracts(folder: Path) -> dict[str, Trial]:
     return outcome
 
 
-def _refuted(subject: Subject, claim: Claim, reason: str) -> FailedCase:
+def _refuted(subject: Port, claim: Claim, reason: str) -> FailedCase:
     is_ours = claim.about == "contract"
     return FailedCase(
         gate="knowledge",
@@ -127,17 +127,17 @@ def _refuted(subject: Subject, claim: Claim, reason: str) -> FailedCase:
     )
 
 
-def _checked(gate: str, subject: Subject, folder: Path, *arguments: object) -> Findings:
+def _checked(gate: str, subject: Port, folder: Path, *arguments: object) -> Findings:
     called = _call(subject, folder, partial(_run, ".checks", gate, subject, *arguments))
     checks, cases = noted_checks(folder), list[FailedCase]()
     if isinstance(error := called.outcome, MegaferryError):
         cases.append(failed(subject, gate, error, field=checks[-1].subject if checks else None))
     metrics = {"failed_checks": len(cases), "checks": len(checks)}
-    found = Findings(commands=[command_of(gate, called)], port=Port(checks=checks))
+    found = Findings(commands=[command_of(gate, called)], port=PortRecord(checks=checks))
     return judged(gate, cases, metrics, {"failed_checks": 0}) + found
 
 
-def _call(subject: Subject, folder: Path, call: Callable[[], Any]) -> Called[Any]:
+def _call(subject: Port, folder: Path, call: Callable[[], Any]) -> Called[Any]:
     shutil.rmtree(folder, ignore_errors=True)
     timeout = subject.spec.acceptance.timeout
     return isolated(call, folder, timeout=timeout, environment=_NO_GPU)

@@ -16,22 +16,22 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ...common.device import device, on_device
 from ...common.errors import listed
-from ...training.backends.base import Feed
-from ...training.backends.fsdp2.backend import FsdpBackend, seed_forward
-from ...training.backends.fsdp2.building import device, fields_of, on_device
-from ...training.data.batches import Batch
+from ...training.backends.fsdp2.learner import Fsdp2Learner, seed_forward
 from ...training.data.sampler import Draw
+from ...training.faults import DataFault, Fault, ModelFault, blaming
 from ...training.job import Job
 from ...training.launch.process import as_rank
+from ...training.objectives.base import Objective
+from ...training.objectives.own_loss import fields_of
 from ...training.plugins.contracts import unwrapped
-from ...training.plugins.faults import DataFault, Fault, ModelFault, blaming
 from ...training.rank import Trainer
 from ...training.resiliency.health import RankHealth
-from ..source import Source
+from ..source import SourceCode
 from ..untouched import refuse_writes
 from .batches import same
-from .comparison import Comparison, Request, blame
+from .comparison import Comparison, ParityJob, blame
 
 _SHARDING = (
     "The source runs in one process, but not sharded. Have each parameter used only within its "
@@ -42,9 +42,9 @@ _SHARDING = (
 class _Reference:
     """The source's model and dataset, with no plugin and no sharding."""
 
-    def __init__(self, job: Job, request: Request) -> None:
+    def __init__(self, job: Job, request: ParityJob) -> None:
         self._job, self._probe, profile = job, request.probe, job.profile
-        self._source = source = Source(request.source, request.probe.modules)
+        self._source = source = SourceCode(request.source, request.probe.modules)
         data, given, seed = request.probe.data, profile.data.dataset_param, profile.train.seed
         load = request.probe.model.load
         self.model = source.model(load, job.checkpoint, profile.model.extra, seed).to(device())
@@ -92,22 +92,23 @@ class _Reference:
                     raise DataFault(f"{name} of the samples {samples} is not the source's", remedy)
 
 
-class _Compared(FsdpBackend):
+class _Compared(Fsdp2Learner):
     """Holds each step's loss and gradients against the source's at the same weights.
 
     The first step has the weights that each side has loaded. After it the source is given the
     ranks', since AdamW would turn the rounding of a gradient near zero into a whole step.
     """
 
-    def __init__(self, request: Request, job: Job, steps_done: int, batches: Feed[Any]) -> None:
+    def __init__(
+        self, request: ParityJob, job: Job, objective: Objective[Any], steps_done: int
+    ) -> None:
         with blaming(ModelFault, "sharding the model", _SHARDING):
-            super().__init__(job, steps_done, batches)
+            super().__init__(job, objective, steps_done)
         self._reference = _Reference(job, request) if dist.get_rank() == 0 else None
 
-    def differentiate(self, batch: Batch | Draw, step: int) -> tuple[float, float]:
-        assert isinstance(batch, Draw)
+    def differentiate(self, batch: Draw, step: int) -> tuple[float, dict[str, float]]:
         with blaming(ModelFault, f"step {step} under FSDP2", _SHARDING):
-            loss, balancing = super().differentiate(batch, step)
+            loss, metrics = super().differentiate(batch, step)
         ours = {
             name.replace("._checkpoint_wrapped_module", ""): parameter
             for name, parameter in unwrapped(self.model).named_parameters()
@@ -139,7 +140,7 @@ class _Compared(FsdpBackend):
                 gradient_difference=float(errors[worst]),
                 largest_gradient=max(map(float, sizes)),
             ).append_to(self.job.workspace)
-        return loss, balancing
+        return loss, metrics
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -149,7 +150,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def main(workspace: Path) -> None:
     """Run the job in a workspace as one of its ranks, and compare each step."""
-    job, request = Job.read(workspace), Request.read(workspace)
+    job, request = Job.read(workspace), ParityJob.read(workspace)
     os.chdir(workspace)
     refuse_writes(request.source)
     with as_rank(workspace) as rank, RankHealth() as health:

@@ -7,12 +7,12 @@ from ...validation.port_record import DataFacts, Entry, Item, ModelFacts, Probe
 from ..gates.contracts import CONTRACTS
 from ..reading import imports_of
 from ..spec.schema import Named, Spec
-from .target import Target
+from .target import TargetRepo
 
 
 def inventory(spec: Spec, probe: Probe) -> Iterator[Entry]:
     """List the entry points and the assets, with what each needs and what stands for it after."""
-    files, entries, assets = Target(spec).files, spec.source_entrypoints, spec.runtime_assets
+    files, entries, assets = TargetRepo(spec).files, spec.source_entrypoints, spec.runtime_assets
     hints, with_images = spec.hints, "image_root" in probe.data.build
     needs = {
         "train": [],

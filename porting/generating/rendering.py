@@ -14,7 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from ...validation.evidence import FailedCase
 from ...validation.port_record import Probe
 from ..spec.schema import Spec
-from .target import Target
+from .target import TargetRepo
 
 type Fresh = Literal["constructor", "skipping_weights", "redrawn"]
 
@@ -89,7 +89,7 @@ def data_plugin(spec: Spec, probe: Probe) -> str:
 
 def profile(spec: Spec, learning_rate: float | None) -> str:
     """Write the profile that trains the plugins."""
-    name, assets, files = spec.model_identity.name, spec.runtime_assets, Target(spec).files
+    name, assets, files = spec.model_identity.name, spec.runtime_assets, TargetRepo(spec).files
     paths, ranks = [*map(str, assets.dataset_path)], spec.acceptance.world_size
     dataset = {
         "dataset_type": name,
@@ -130,7 +130,7 @@ def _render(
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    folder = Target(spec).files[owner].resolve().parent
+    folder = TargetRepo(spec).files[owner].resolve().parent
     used = {n: file for n, file in probe.modules.items() if re.search(rf"\b{n}\.", code)}
     return templates.get_template(f"{owner}.py.jinja").render(
         values | {"entry": values["entry"].replace("\\", "/")},

@@ -46,7 +46,7 @@ def editable_problems(
             yield f"{place} lies in the target, outside {_KEY}. Choose another, or add it there."
 
 
-class Target:
+class TargetRepo:
     """The three files of a port.
 
     Attributes:

@@ -17,14 +17,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from ...profiles.loading import load_profile
 from ...profiles.settings import Profile
-from ...training.backends.fsdp2.building import fields_of
 from ...training.backends.fsdp2.optimizer import Optimizer
 from ...training.backends.fsdp2.sharding import shard
 from ...training.data.sampler import Sampler
+from ...training.faults import ConfigFault, DataFault, Fault, ModelFault, described
+from ...training.objectives.own_loss import fields_of
 from ...training.plugins import Output, register_dataset, register_model
 from ...training.plugins.building import build_model, build_samples
 from ...training.plugins.contracts import check_fields, output_of
-from ...training.plugins.faults import ConfigFault, DataFault, Fault, ModelFault, described
 from ...training.plugins.registry import classes_of
 from ..gates.contracts import Trial
 from ..reading import line_of
@@ -110,7 +110,7 @@ def _loss() -> None:
     loss = torch.tensor(2.0)
     _expect(output_of(SimpleNamespace(loss=loss)).loss.equal(loss), "the loss is not its .loss")
     _expect_refusal(partial(output_of, (loss,)), ModelFault, "an output without .loss")
-    _expect_refusal(partial(output_of, Output(_INPUTS)), ModelFault, "a loss that is no scalar")
+    _expect_refusal(partial(output_of, Output(_INPUTS)), ModelFault, "a loss that is not a scalar")
 
 
 def _sharding() -> None:
@@ -154,7 +154,7 @@ def _loop() -> None:
     optimizer = Optimizer(model, profile)
     model(_INPUTS).loss.backward()
     optimizer.finish_gradients(1)
-    optimizer.step(1)
+    optimizer.step(rate)
     pairs: Any = zip(plain.parameters(), model.parameters(), strict=True)
     for before, after in pairs:
         # AdamW's first step decays a weight, and moves it by the rate against its gradient.

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from ...training.plugins.faults import DataFault
+from ...training.faults import DataFault
 from .signatures import Signature, literal
 
 LABELS = ("labels", "label", "targets", "target", "y", "target_ids")

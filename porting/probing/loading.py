@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from ...common.errors import listed
+from ...training.faults import ModelFault, blaming
 from ...training.plugins import read_config
-from ...training.plugins.faults import ModelFault, blaming
-from ..source import Source
+from ..source import SourceCode
 from ..spec.schema import Spec
 from .signatures import Signature, literal, with_path
 
@@ -39,13 +39,15 @@ class Loaded:
     untrained: list[str]
 
 
-def load(source: Source, spec: Spec) -> Loaded:
+def load(source: SourceCode, spec: Spec) -> Loaded:
     """Load the model in the one way that its signatures and the hints allow."""
     hints, path = spec.hints.model, spec.runtime_assets.model_path
     extra = spec.expanded(hints.args)
     code, entry = source.named(spec.source_entrypoints.model, ModelFault)
     if not callable(entry):
-        raise ModelFault(f"{code} is no class or function", "Correct source_entrypoints.model.")
+        raise ModelFault(
+            f"{code} is not a class or a function", "Correct source_entrypoints.model."
+        )
     files = [f for f in ([path] if path.is_file() else path.rglob("*")) if f.suffix in _WEIGHTS]
     signature, constructed = _constructor(source, spec, code, entry)
     loader = None if hints.weights or hints.config else _loader(spec, code, entry)
@@ -113,7 +115,7 @@ def _loader(spec: Spec, code: str, entry: Any) -> tuple[str, Signature, str | No
             free = [parameter for parameter in signature.parameters if parameter not in hints.args]
             return f"{code}.{name}", signature, next(iter(free), None)
     if hints.loader:
-        raise ModelFault(f"{code}.{hints.loader} is no class method", "Use hints.model.weights.")
+        raise ModelFault(f"{code}.{hints.loader} is not a class method", "Use hints.model.weights.")
     signature = Signature.of(entry)
     free = [name for name in signature.parameters if name not in hints.args]
     named = [
@@ -130,7 +132,9 @@ def _loader(spec: Spec, code: str, entry: Any) -> tuple[str, Signature, str | No
     return (code, signature, named[0]) if named else None
 
 
-def _constructor(source: Source, spec: Spec, code: str, entry: Any) -> tuple[Signature, str | None]:
+def _constructor(
+    source: SourceCode, spec: Spec, code: str, entry: Any
+) -> tuple[Signature, str | None]:
     """Return what takes the model's sizes, and a call that builds it without weights, if any."""
     signature, path, form = Signature.of(entry), spec.runtime_assets.model_path, f"{code}(**{{}})"
     kind = signature.annotation(signature.required[0]) if len(signature.required) == 1 else ""

@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ...training.plugins.faults import ModelFault
-from ..source import Source
+from ...training.faults import ModelFault
+from ..source import SourceCode
 from .fields import LABELS, Key
 from .signatures import Signature, literal
 
@@ -64,7 +64,9 @@ def no_loss(output: Any) -> ModelFault:
     )
 
 
-def computed_loss(source: Source, hint: str, left: Mapping[Key, str]) -> tuple[str, dict[str, str]]:
+def computed_loss(
+    source: SourceCode, hint: str, left: Mapping[Key, str]
+) -> tuple[str, dict[str, str]]:
     """Return the expression for a loss that is computed outside the model, and its fields."""
     function, wanted = None, 1
     if ":" in hint:
@@ -107,7 +109,7 @@ class Weighting:
 
 
 def find_weighting(
-    source: Source,
+    source: SourceCode,
     model: torch.nn.Module,
     loss_of: Callable[[Fields], Tensor],
     trials: Sequence[Sequence[tuple[int, Fields]]],

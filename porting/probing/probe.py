@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...training.plugins.faults import ModelFault, blaming
+from ...training.faults import ModelFault, blaming
 from ...validation.port_record import DataFacts, ModelFacts, Probe
-from ..source import Source
+from ..source import SourceCode
 from ..spec.schema import Named, Spec
 from ..untouched import refuse_writes
 from . import fields as matching
@@ -31,7 +31,7 @@ def probe(spec: Spec) -> Probe:
         Fault: One of them does not work, or needs a hint.
     """
     refuse_writes(spec.source_repo_path)
-    source = Source(spec.source_repo_path)
+    source = SourceCode(spec.source_repo_path)
     loaded, opened = load(source, spec), open_dataset(source, spec)
     model, forward, hint = loaded.model, Signature.of(loaded.model.forward), spec.hints.model.loss
     _log.info("model: %s\ndataset: %s\ncollate: %s", loaded.load, opened.build, opened.collate)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...training.data.sampler import Samples
-from ...training.plugins.faults import DataFault
+from ...training.faults import DataFault
 from ..reading import origin_of, read_script
-from ..source import Source
+from ..source import SourceCode
 from ..spec.schema import Named, Spec
 from .signatures import Signature, with_path
 
@@ -33,12 +33,14 @@ class Opened:
     groups: list[list[int]]
 
 
-def open_dataset(source: Source, spec: Spec) -> Opened:
+def open_dataset(source: SourceCode, spec: Spec) -> Opened:
     """Build the dataset, and collate samples from all over it."""
     assets, extra = spec.runtime_assets, spec.expanded(spec.hints.dataset.args)
     code, entry = source.named(spec.source_entrypoints.dataset, DataFault)
     if not callable(entry):
-        raise DataFault(f"{code} is no class or function", "Correct source_entrypoints.dataset.")
+        raise DataFault(
+            f"{code} is not a class or a function", "Correct source_entrypoints.dataset."
+        )
     signature = Signature.of(entry)
     path, images = _path_parameters(spec, signature)
 
@@ -91,7 +93,7 @@ def _path_parameters(spec: Spec, signature: Signature) -> tuple[str | None, str 
     return path, images
 
 
-def _collate(source: Source, spec: Spec, code: str, dataset: Any) -> str:
+def _collate(source: SourceCode, spec: Spec, code: str, dataset: Any) -> str:
     """Take the function that the hints name, or the script uses, or the dataset has beside it."""
     if entry := spec.hints.dataset.collate or _scripts_collate(source, spec, dataset):
         found, function = source.named(entry, DataFault)
@@ -117,7 +119,7 @@ def _collate(source: Source, spec: Spec, code: str, dataset: Any) -> str:
     return f"{found}()(samples)" if inspect.isclass(function) else f"{found}(samples)"
 
 
-def _scripts_collate(source: Source, spec: Spec, dataset: Any) -> str | None:
+def _scripts_collate(source: SourceCode, spec: Spec, dataset: Any) -> str | None:
     file = Named.of(spec.source_entrypoints.train).file
     script = read_script(source.root / file)
     if not script.collate:

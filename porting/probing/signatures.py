@@ -8,7 +8,7 @@ from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
-from ...training.plugins.faults import Fault
+from ...training.faults import Fault
 from ...validation.port_record import Line
 from ..reading import line_of
 

@@ -7,13 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from ...common.errors import InputError, listed
-from ...profiles.reading import parse_yaml
-from ..generating.target import Target, editable_problems
+from ...profiles.reading import read_yaml
+from ..generating.target import TargetRepo, editable_problems
 from ..reading import bindings
 from .schema import Named, Spec
 
@@ -40,23 +39,17 @@ def read_spec(path: str | Path, written: Iterable[Path] = (), found: Iterable[st
         problems += dict.fromkeys(map(_worded, error.errors()))
     problems += _Draft(stated, path.parent).problems(written)
     if spec and not problems:
-        problems += Target(spec).problems()
+        problems += TargetRepo(spec).problems()
     if problems or not spec:
         raise InputError(listed(f"{path} cannot be ported", problems), "See docs/porting.md.")
     return spec
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        stated = parse_yaml(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}", "Give a spec's file.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}", "Fix the file.") from error
-    if not isinstance(stated, dict):
+    if not (stated := read_yaml(path, "spec", "docs/porting.md shows one.")):
         raise InputError(f"{path} holds no spec", "docs/porting.md shows one.")
     # A heading with nothing under it.
-    return {key: v for key, v in cast("dict[str, Any]", stated).items() if v is not None}
+    return {key: value for key, value in stated.items() if value is not None}
 
 
 def _worded(error: ErrorDetails) -> str:
@@ -91,7 +84,7 @@ class _Draft:
         source, target = self._value("source_repo_path"), self._value("target_repo_path")
         for key, folder in (("source_repo_path", source), ("target_repo_path", target)):
             if folder and not os.access(f"{folder}/.", os.R_OK):
-                yield f"{key}: {folder} is no readable folder. Create it, or correct the path."
+                yield f"{key}: {folder} is not a readable folder. Create it, or correct the path."
         for key in _ASSETS:
             value = self._value("runtime_assets", key)
             for path in (
@@ -139,7 +132,7 @@ def _asset_problems(key: str, path: Path) -> Iterator[str]:
 def _entry_problem(source: Path, text: str, *, needs_name: bool) -> str | None:
     file, name = Named.of(text)
     if Path(file).is_absolute() or ".." in Path(file).parts:
-        return f"{file} is no path within the source. Give it from the source's root."
+        return f"{file} is not a path within the source. Give it from the source's root."
     if not (os.access(source / file, os.R_OK) and (source / file).is_file()):
         others = [path.relative_to(source).as_posix() for path in source.rglob("*.py")]
         nearest = difflib.get_close_matches(file, others, n=1, cutoff=0.4)

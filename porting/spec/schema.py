@@ -13,8 +13,7 @@ from pydantic import (
     ValidationInfo,
 )
 
-from ...profiles.section import Section, one_or_many
-from ...profiles.training import Names
+from ...profiles.section import Names, Section, one_or_many
 
 
 def _from_the_spec(path: Path, info: ValidationInfo) -> Path:

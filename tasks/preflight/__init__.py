@@ -1,4 +1,5 @@
-"""What each command checks before weights are fetched or Prefect is started, one to a file.
+"""What each command checks before weights are fetched or Prefect is started.
 
-`shared` has the checks of every flow that trains.
+- `request`: what it was asked, and how that is checked only once
+- `training`, `verification`, `porting`, `nightly`: the checks, and the job that each returns
 """

@@ -2,17 +2,16 @@
 
 import shlex
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from ...common.atomic import is_occupied
 from ...common.errors import InputError
-from ...common.home import home
-from ...profiles.loading import load_profile
+from ...profiles.loading import flags_of, load_profile
 from ...profiles.matrix import Cell, Matrix, read_matrix
 from ..runs.folder import RunFolder
+from .request import Request
 
 
 @dataclass(frozen=True)
@@ -36,28 +35,27 @@ class NightlyJob:
     def command_of(self, cell: Cell) -> str:
         """Return the command that runs one cell alone."""
         return shlex.join(
-            ["megaferry", "migrate", cell.model, *_flags(self.profiles, self.overrides_of(cell))]
+            ["megaferry", "migrate", cell.model, *flags_of(self.profiles, self.overrides_of(cell))]
         )
 
 
-def preflight_nightly(
-    matrix: str | None, out: str | None, profiles: Sequence[str], overrides: Sequence[str]
-) -> NightlyJob:
+def preflight_nightly(request: Request) -> NightlyJob:
     """Check the matrix and each cell's settings. A model is its cell's concern alone.
 
     Raises:
         InputError: One of them is bad. Nothing has been written.
     """
+    matrix, profiles, overrides = request.subject, request.profiles, request.overrides
     read = read_matrix(matrix)
     name = f"nightly-{read.name}-{datetime.now():%Y%m%d-%H%M}-{uuid.uuid4().hex[:4]}"
-    folder = RunFolder(Path(out) if out else home() / "runs" / name)
+    folder = request.folder(name)
     if is_occupied(folder.path):
         raise InputError(
             f"{folder.path} exists already, and a nightly reuses nothing",
             "Give a new --out, or none.",
         )
     file = ["--matrix", str(Path(matrix).expanduser().resolve())] if matrix else []
-    command = shlex.join(["megaferry", "nightly", *file, *_flags(profiles, overrides)])
+    command = shlex.join(["megaferry", "nightly", *file, *flags_of(profiles, overrides)])
     job = NightlyJob(read, folder, [*profiles], [*overrides], command)
     for cell in read.cells():
         try:
@@ -65,8 +63,3 @@ def preflight_nightly(
         except InputError as error:
             raise InputError(f"in the cell {cell.name}, {error.cause}", error.remedy) from error
     return job
-
-
-def _flags(profiles: Sequence[str], overrides: Sequence[str]) -> list[str]:
-    pairs = [*(("--profile", name) for name in profiles), *(("--set", item) for item in overrides)]
-    return [word for pair in pairs for word in pair]

@@ -1,23 +1,22 @@
 """What `megaferry port` was given, checked before anything is written."""
 
-import re
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ...common.errors import InputError
+from ...common.fingerprints import key, sampled_digest
 from ...common.home import home
 from ...porting.gates import distributed, local
 from ...porting.spec.inputs import read_spec
-from ...porting.subject import Subject
+from ...porting.subject import Port
 from ...porting.untouched import hashes, tree_digest
-from ...profiles.loading import is_shipped, load_profile
-from ...training.backends.fsdp2.planning import digest
+from ...profiles.loading import is_shipped
 from ...training.planning.layout import count_gpus
 from ...validation.evidence import Evidence, Findings
-from ..runs.folder import RunFolder, key
+from ..runs.folder import RunFolder
+from .request import Request
 
 #: All must pass.
 GATES = ("knowledge", "functional", "reliability", "parity", "train", "source_untouched")
@@ -27,7 +26,7 @@ GATES = ("knowledge", "functional", "reliability", "parity", "train", "source_un
 class PortJob:
     """A port that may start."""
 
-    subject: Subject
+    subject: Port
     folder: RunFolder
 
     @property
@@ -44,7 +43,9 @@ class PortJob:
     def source_inputs(self) -> str:
         """A key of all that the source's code is and reads."""
         spec, assets = self.subject.spec, self.subject.spec.runtime_assets
-        read = digest([assets.model_path, *assets.dataset_path, *filter(None, [assets.image_root])])
+        read = sampled_digest(
+            [assets.model_path, *assets.dataset_path, *filter(None, [assets.image_root])]
+        )
         said = spec.model_dump(mode="json", exclude={"acceptance"})
         return key(tree_digest(self.source_hashes), read, said)
 
@@ -53,32 +54,29 @@ class PortJob:
         return self.folder.private / "port" / name
 
 
-def preflight_port(
-    spec: str, out: str | None, profiles: Sequence[str], overrides: Sequence[str], *, force: bool
-) -> PortJob:
+def preflight_port(request: Request) -> PortJob:
     """The input check: the spec, all that it names, the settings and the destination.
 
     Raises:
         InputError: With every problem at once. Nothing has been written.
     """
-    named = Path(out).expanduser().resolve() if out else None
-    subject = _subject(spec, [home(), *filter(None, [named])], profiles, overrides)
-    plain = re.sub(r"[^\w.-]+", "-", subject.spec.model_identity.name)
-    folder = RunFolder(named or home() / "runs" / f"port-{plain}-{key(subject.file)[:8]}")
-    folder.check({}, sources=[], force=force)
+    named = [Path(request.out).expanduser().resolve()] if request.out else []
+    subject = _subject(request, [home(), *named])
+    folder = request.folder(f"port-{subject.spec.model_identity.name}-{key(subject.file)[:8]}")
+    folder.check({}, force=request.force)
     for place in (subject.spec.source_repo_path, subject.spec.target_repo_path):
         if place.is_relative_to(folder.path):
             raise InputError(f"{folder.path} holds {place}", "Give an --out of its own.")
     return PortJob(subject, folder)
 
 
-def recheck(spec: str, gate: str, profiles: Sequence[str], overrides: Sequence[str]) -> Evidence:
+def recheck(request: Request, gate: str) -> Evidence:
     """Run one gate on the files as they are. Nothing is generated, and nothing is left behind."""
     if gate not in GATES[:-1]:
         raise InputError(
-            f"{gate} is no gate to run alone", f"Choose among {', '.join(GATES[:-1])}."
+            f"{gate} is not a gate that runs alone", f"Choose among {', '.join(GATES[:-1])}."
         )
-    subject = _subject(spec, [], profiles, overrides)
+    subject = _subject(request, [])
     absent = [file for file in subject.target.files.values() if not file.exists()]
     if absent and gate != "knowledge":
         raise InputError(f"{absent[0]} has not been generated", "Run the command without --gate.")
@@ -87,7 +85,7 @@ def recheck(spec: str, gate: str, profiles: Sequence[str], overrides: Sequence[s
     return Evidence.conclude(findings, (gate,), model=subject.spec.model_identity.name)
 
 
-def _one_gate(subject: Subject, gate: str, scratch: Path) -> Findings:
+def _one_gate(subject: Port, gate: str, scratch: Path) -> Findings:
     if gate == "functional":
         return local.check_functional(subject, scratch)
     known = local.check_knowledge(subject, scratch)
@@ -98,12 +96,11 @@ def _one_gate(subject: Subject, gate: str, scratch: Path) -> Findings:
     return distributed.check_distributed(subject, known.port.probe, scratch)
 
 
-def _subject(
-    file: str, written: list[Path], profiles: Sequence[str], overrides: Sequence[str]
-) -> Subject:
+def _subject(request: Request, written: list[Path]) -> Port:
+    file, profiles, overrides = request.subject or "", request.profiles, request.overrides
     problems: list[str] = []
     try:
-        load_profile(profiles, overrides)
+        request.profile()
     except InputError as error:
         problems.append(f"{error.cause} {error.remedy}")
     spec = read_spec(file, written, problems)
@@ -111,6 +108,4 @@ def _subject(
         name if is_shipped(name) else str(Path(name).expanduser().absolute()) for name in profiles
     )
     gpus = count_gpus() if count_gpus() >= spec.acceptance.world_size else 0
-    return Subject(
-        Path(file).expanduser().absolute(), spec, (*files,), (*overrides,), Path.cwd(), gpus
-    )
+    return Port(Path(file).expanduser().absolute(), spec, (*files,), overrides, Path.cwd(), gpus)

@@ -1,6 +1,5 @@
 """What a verification was given, checked. The command and the flow both start here."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +8,11 @@ from ...bridge.hf import hub
 from ...bridge.hf.source import read_config
 from ...bridge.megatron.checkpoint import Checkpoint, open_checkpoint
 from ...common.errors import InputError
-from ...common.home import home
-from ...profiles.loading import load_profile
+from ...common.fingerprints import key
 from ...profiles.settings import Profile
 from ...training.planning.layout import NoLayoutFits, choose_layout
 from ...validation.evidence import FILE, Evidence
-from ..runs.folder import key
+from .request import Request
 
 
 @dataclass(frozen=True)
@@ -28,33 +26,29 @@ class VerificationJob:
 
 
 def preflight_verification(
-    model: str,
-    checkpoint: str | Path,
-    out: str | Path | None,
-    iteration: int | None,
-    profiles: Sequence[str],
-    overrides: Sequence[str],
-    *,
-    force: bool,
+    request: Request, checkpoint: str | Path, iteration: int | None
 ) -> VerificationJob:
     """Check the settings, the checkpoint's headers, the layout and the destination."""
-    profile = load_profile(profiles, overrides)
-    opened, location = open_checkpoint(Path(checkpoint), iteration), hub.locate(model)
+    profile = request.profile()
+    opened, location = (
+        open_checkpoint(Path(checkpoint), iteration),
+        hub.locate(request.subject or ""),
+    )
     # A model that is too large to train here can still be verified.
     with suppress(NoLayoutFits):
         choose_layout(read_config(location, profile.convert).architecture, profile)
-    folder = _folder(out, [location.folder, opened.folder], force=force)
+    folder = _folder(request, [location.folder, opened.folder])
     return VerificationJob(location, opened, profile, folder)
 
 
-def _folder(out: str | Path | None, sources: list[Path], *, force: bool) -> Path:
+def _folder(request: Request, sources: list[Path]) -> Path:
     """Choose the reports' folder. They may replace an earlier verification's, but no run's."""
-    folder = Path(out or home() / "runs" / f"verify-{key(sources)[:8]}").expanduser().resolve()
+    folder = request.folder(f"verify-{key(sources)[:8]}").path
     if inside := next((source for source in sources if folder.is_relative_to(source)), None):
         raise InputError(f"{folder} lies in {inside}, which is only read", "Give another --out.")
     if not next(path for path in (folder, *folder.parents) if path.exists()).is_dir():
         raise InputError(f"{folder} is not a directory", "Give another --out.")
-    stages = Evidence.read(folder).stages if (folder / FILE).exists() and not force else []
+    stages = Evidence.read(folder).stages if (folder / FILE).exists() and not request.force else []
     if any(stage.name not in ("download", "verify") for stage in stages):
         raise InputError(
             f"{folder} holds the evidence of a whole run",

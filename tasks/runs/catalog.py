@@ -1,12 +1,13 @@
 """The runs that this `MEGAFERRY_HOME` knows, wherever their folders are."""
 
-import fcntl
 import hashlib
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from ...common.errors import InputError
 from ...common.home import home
@@ -75,8 +76,7 @@ def _describe(folder: Path) -> Run:
 
 def _is_locked(lock: Path) -> bool:
     try:
-        with lock.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with FileLock(lock, blocking=False) if lock.exists() else nullcontext():
+            return False
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        return isinstance(error, Timeout)

@@ -4,21 +4,18 @@ Prefect's own cache would return a path whose files are gone, and is not there f
 another home. A receipt lies beside the files that it vouches for, and is checked against them.
 """
 
-import hashlib
-import json
 import logging
 import shutil
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from ...bridge.hf.source import stamp
 from ...common.atomic import check_apart, exclusively, is_occupied, write_file, writing
 from ...common.errors import InputError
+from ...common.fingerprints import code_version, stamp
 from ...validation.evidence import Findings, Stage
 
 _log = logging.getLogger(__name__)
@@ -37,20 +34,6 @@ class _Receipt(BaseModel):
     findings: Findings | None = None
 
 
-def key(*inputs: object) -> str:
-    """Digest whatever decides a stage's result."""
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()
-
-
-@cache
-def code_version() -> str:
-    """Digest the code that makes results. A version number does not change with every edit."""
-    root = Path(__file__).parents[2]
-    folders = ("bridge", "common", "porting", "training", "validation")
-    files = [path for name in folders for path in sorted((root / name).rglob("*.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
-
-
 class RunFolder:
     """The folder of one run. Its stages are timed, and reused where nothing has changed."""
 
@@ -60,23 +43,23 @@ class RunFolder:
             self.path / n for n in ("megatron", "trained", "hf")
         )
         self.adapter, self.weights = self.path / "adapter", self.path / "weights"
+        #: What training and its export write.
+        self.results = self.trained, self.hf, self.adapter, self.weights
         self.private = self.path / ".megaferry"
         self.stages: list[Stage] = []
 
-    def check(self, kept: Mapping[Path, str], *, sources: list[Path], force: bool) -> None:
+    def check(self, kept: Mapping[Path, str], *, force: bool) -> None:
         """Refuse a folder that holds what this run would replace, unless it is forced to.
 
         Args:
             kept: The outputs that cannot be made again from a different run, with their inputs.
-            sources: What is read, and must lie elsewhere.
             force: Whether the user asked for replacing.
         """
-        for output in (self.megatron, self.trained, self.hf):
-            check_apart(output, sources)
+        check_apart(self.private, [])  # No file may stand where a folder has to.
         if force:
             return
         if is_occupied(self.path) and not self.private.is_dir():
-            raise InputError(f"{self.path} exists already, and is no run of megaferry", _FORCE)
+            raise InputError(f"{self.path} exists already, and is not a run of megaferry", _FORCE)
         for output, inputs in kept.items():
             if is_occupied(output) and not self._is_from(output, inputs):
                 raise InputError(
@@ -113,7 +96,7 @@ class RunFolder:
         Args:
             name: The stage.
             work: Does it.
-            inputs: A `key` of what decides its result.
+            inputs: A fingerprint of what decides its result.
             output: The folder that it writes. What other inputs left there is removed first.
             survives_upgrades: Keep its result even if megaferry has changed since.
             resumes: Remove nothing, because the work itself decides what it can build on.
@@ -140,6 +123,11 @@ class RunFolder:
             with writing(self.path):
                 write_file(path, receipt.model_copy(update=done).model_dump_json().encode())
         return findings
+
+    def discard(self, output: Path) -> None:
+        """Remove an output that an earlier run wrote, and that this one does not."""
+        if self._receipt_path(output.name).exists():
+            shutil.rmtree(output, ignore_errors=True)
 
     def _is_from(self, output: Path, inputs: str) -> bool:
         receipt = _read(self._receipt_path(output.name))

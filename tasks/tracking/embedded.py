@@ -1,12 +1,11 @@
 """Use the user's Prefect and MLflow if they are configured, and embedded ones otherwise."""
 
-import fcntl
 import os
 import tempfile
 import tomllib
-from collections.abc import Generator
-from contextlib import contextmanager
 from pathlib import Path
+
+from filelock import FileLock
 
 from ...common.errors import EnvironmentFailure
 from ...common.home import home
@@ -50,13 +49,10 @@ def make_home() -> None:
         ) from error
 
 
-@contextmanager
-def in_turn(name: str) -> Generator[None]:
-    """Wait until no other process is starting this embedded server or database."""
+def in_turn(name: str) -> FileLock:
+    """Return the lock under which one process at a time starts an embedded server or database."""
     make_home()
-    with (home() / f".{name}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    return FileLock(home() / f".{name}.lock")
 
 
 def has_prefect_server() -> bool:

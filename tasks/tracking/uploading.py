@@ -15,13 +15,13 @@ def upload(folders: Sequence[Path] = ()) -> Iterator[tuple[Path, Evidence]]:
     """Upload these runs, or all that wait for it, and yield each. Doing so twice adds nothing.
 
     Raises:
-        InputError: One is no run folder.
+        InputError: One is not a run folder.
         EnvironmentFailure: MLflow still fails. Nothing is lost.
     """
     runs = [RunFolder(folder) for folder in folders or catalog.folders()]
     for run in runs if folders else ():
         if not run.private.is_dir():
-            raise InputError(f"{run.path} is no run of a flow", "`megaferry runs` lists them.")
+            raise InputError(f"{run.path} is not a run of a flow", "`megaferry runs` lists them.")
     waiting = [(RunRecord.read(r.path), r) for r in runs if (r.path / run_record.FILE).exists()]
     # The oldest first, so that a part finds the run that it belongs to.
     for book, run in sorted(waiting, key=lambda pair: pair[0].started):

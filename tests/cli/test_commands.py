@@ -66,7 +66,7 @@ def test_verify_is_quiet_and_a_failure_is_reproduced_by_its_own_command(tmp_path
 
 def test_wrong_kind_of_folder_is_refused(tmp_path):
     source = save_tiny(tmp_path / "llama")
-    megaferry("export", source, tmp_path / "out").assert_refused("no Megatron checkpoint")
+    megaferry("export", source, tmp_path / "out").assert_refused("not a Megatron checkpoint")
     megaferry("verify", source, tmp_path / "absent").assert_refused("is not a directory")
     megaferry("import", tmp_path, tmp_path / "out").assert_refused("no config.json")
     assert list(tmp_path.iterdir()) == [source]

@@ -105,7 +105,7 @@ def test_only_the_needed_files_are_fetched_at_one_commit_and_serve_offline(hub, 
 @pytest.mark.parametrize(
     ("model", "status", "words"),
     [
-        ("org/unknown", 2, ["no model on the Hub", "spelling"]),
+        ("org/unknown", 2, ["nor a Hub model", "spelling"]),
         ("org/gated", 2, ["is gated", "HF_TOKEN"]),
         ("org/model@nightly", 2, ["no such revision"]),
         ("org/busy", 3, ["cannot fetch", "again"]),

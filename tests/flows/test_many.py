@@ -21,7 +21,7 @@ from tiny import assert_same_tensors, save_tiny, tensors_in
 DASK = (sys.executable, "-P", "-m", "dask")
 CONVERT = """
 import json, sys
-from megaferry.bridge import conversion
+from megaferry.bridge.convert import shards as conversion
 from megaferry.flows import convert
 
 conversion._LEAST_SHARD_BYTES = 20_000

@@ -16,6 +16,7 @@ from commands import megaferry
 from megaferry.porting.generating import rendering
 from megaferry.porting.probing.probe import probe
 from megaferry.tasks.preflight.porting import GATES, preflight_port
+from megaferry.tasks.preflight.request import Request
 from megaferry.validation.evidence import Evidence
 from megaferry.validation.reports.deliverables import write_deliverables
 
@@ -78,7 +79,7 @@ class Project:
         self.spec.write_text(yaml.safe_dump(spec))
 
     def job(self, *overrides):
-        return preflight_port(str(self.spec), str(self.out), (), overrides, force=False)
+        return preflight_port(Request.of(str(self.spec), str(self.out), (), overrides))
 
     def probe(self):
         return forked(probe, self.job().subject.spec)

@@ -8,7 +8,7 @@ from projects import forked, run_command
 from commands import files_in
 from megaferry.porting.gates import checks, local
 from megaferry.porting.untouched import hashes
-from megaferry.training.plugins.faults import Fault
+from megaferry.training.faults import Fault
 
 MODEL, DATA = "source/model.py", "source/data.py"
 RETURN, SAMPLE = "return logits, loss", "return chunk[:-1], chunk[1:]"

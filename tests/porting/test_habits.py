@@ -7,7 +7,7 @@ from megaferry.porting.gates import checks, knowledge
 from megaferry.porting.gates.risks import risks
 from megaferry.porting.generating import rendering
 from megaferry.porting.reading import read_script
-from megaferry.training.plugins.faults import ModelFault
+from megaferry.training.faults import ModelFault
 
 MODEL, DATA = "source/model.py", "source/data.py"
 RETURN, SAMPLE = "return logits, loss", "return chunk[:-1], chunk[1:]"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from commands import files_in, megaferry
-from megaferry.porting.generating.target import Target
+from megaferry.porting.generating.target import TargetRepo
 from megaferry.porting.spec.inputs import read_spec
 from megaferry.profiles import InputError
 
@@ -46,9 +46,9 @@ def test_all_problems_are_listed_with_their_repairs_and_nothing_is_written(text,
         ({"constraints": {"editable_paths": ["plugins/../../x"]}}, "outside the target"),
         ({"constraints": {"editable_paths": ["*.py"]}}, "is a pattern"),
         ({"target_repo_path": "source"}, "lies in the source"),
-        ({"target_repo_path": "absent"}, "is no readable folder"),
+        ({"target_repo_path": "absent"}, "is not a readable directory"),
         ({"runtime_assets": {"model_path": ""}}, "it is empty"),
-        ({"source_entrypoints": {"model": "../prepare.py:HERE"}}, "no path within the source"),
+        ({"source_entrypoints": {"model": "../prepare.py:HERE"}}, "not a path within the source"),
         ({"hints": {"dataset": {"collate": "data.py:pad"}}}, "defines no pad"),
         ({"hints": {"model": {"block": "Block"}}}, "Did you mean blocks"),
         ({"format": 2}, "format is 2"),
@@ -101,7 +101,7 @@ def test_the_deliverables_obey_the_constraints_too(text, out, message):
 def test_a_spec_from_windows_reads_the_same(text):
     plain, said = read_spec(text.spec), text.spec.read_text()
     text.spec.write_text(said.replace("plugins/", "plugins\\"), "utf-16", newline="\r\n")
-    assert Target(read_spec(text.spec)).files == Target(plain).files
+    assert TargetRepo(read_spec(text.spec)).files == TargetRepo(plain).files
     assert read_spec(text.spec).runtime_assets == plain.runtime_assets
 
 
@@ -119,8 +119,8 @@ def test_only_a_file_as_a_port_left_it_is_replaced(text):
 
 def test_the_input_check_imports_no_torch(text):
     program = (
-        "import sys; from megaferry.tasks.preflight.porting import preflight_port;"
-        "preflight_port(sys.argv[1], None, (), (), force=False);"
+        "import sys; from megaferry.tasks.preflight.porting import Request, preflight_port;"
+        "preflight_port(Request.of(sys.argv[1], None, (), ()));"
         "print(sorted({'torch', 'prefect', 'pandas'} & {*sys.modules}))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, text.spec]) == b"[]\n"

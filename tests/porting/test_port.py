@@ -10,9 +10,10 @@ from projects import run_command
 from commands import files_in, megaferry
 from megaferry.porting.gates.contracts import CONTRACTS
 from megaferry.profiles import InputError
+from megaferry.tasks.gathering import export_checked
 from megaferry.tasks.preflight.porting import GATES
+from megaferry.tasks.preflight.request import Request
 from megaferry.tasks.preflight.training import preflight_training
-from megaferry.tasks.training_fsdp import export_checked
 from megaferry.training.backends.checkpoints import iterations
 from megaferry.training.job import Job
 
@@ -120,7 +121,7 @@ def test_the_trained_weights_are_exported_under_the_sources_names(ported, tmp_pa
 def test_a_ported_profile_that_cannot_train_is_refused(ported, tmp_path, model, override, message):
     profiles = [str(ported[0].file("config"))]
     with pytest.raises(InputError, match=message):
-        preflight_training(model, str(tmp_path / "run"), profiles, [override], force=False)
+        preflight_training(Request.of(model, str(tmp_path / "run"), profiles, [override]))
     assert not any(tmp_path.iterdir())
 
 

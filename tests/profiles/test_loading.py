@@ -78,3 +78,8 @@ def test_only_extra_passes_unknown_keys_on(tmp_path):
         load_profile((), ["data.dataset_param.window=8"])
     with pytest.raises(InputError, match="is a group of settings"):
         load_profile((), ["model.extra=8"])
+
+
+def test_yaml_keeps_the_meanings_that_users_files_have():
+    extra = load_profile((), ["model.extra.words=[off, y, 2e-5, 1_000]"]).model.extra
+    assert extra == {"words": [False, "y", 2e-5, 1000]}

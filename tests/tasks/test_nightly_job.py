@@ -4,6 +4,7 @@ import pytest
 
 from megaferry.profiles import InputError, load_profile
 from megaferry.tasks.preflight.nightly import preflight_nightly
+from megaferry.tasks.preflight.request import Request
 
 MATRIX = """
 models: [mine, org/theirs@main]
@@ -17,7 +18,7 @@ settings: {train: {steps: 3, lr: 0.5}}
 
 def job_of(folder, content, *overrides):
     (folder / "team.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return preflight_nightly(str(folder / "team.yaml"), None, (), overrides)
+    return preflight_nightly(Request.of(str(folder / "team.yaml"), None, (), overrides))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -35,7 +36,7 @@ def test_every_combination_is_a_cell_with_its_settings(tmp_path, encoding):
 
 
 def test_the_default_matrix_is_sound_and_each_night_has_a_new_folder():
-    first, second = (preflight_nightly(None, None, (), ()) for _ in range(2))
+    first, second = (preflight_nightly(Request.of(None, None, (), ())) for _ in range(2))
     assert len(first.matrix.cells()) == 4
     assert first.folder.path != second.folder.path
 
@@ -43,7 +44,7 @@ def test_the_default_matrix_is_sound_and_each_night_has_a_new_folder():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "the file: input should be"),
+        ("", "models: field required"),
         ("models: [", "not valid YAML"),
         ("models: [a/b]\nname: my team", "name: use only a to z"),
         ("models: []", "models: list should have at least 1"),
@@ -64,4 +65,4 @@ def test_a_bad_matrix_is_refused(tmp_path, content, message):
 def test_a_folder_with_results_is_refused(tmp_path):
     (tmp_path / "evidence.json").touch()
     with pytest.raises(InputError, match="reuses nothing"):
-        preflight_nightly(None, str(tmp_path), (), ())
+        preflight_nightly(Request.of(None, str(tmp_path), (), ()))

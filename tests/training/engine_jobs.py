@@ -5,10 +5,11 @@ from functools import partial
 from pathlib import Path
 
 import many_jobs
+import torch.distributed as dist
 from case_loop import run_cases
 
 from megaferry.bridge.model import layers
-from megaferry.training.backends.megatron import microbatches
+from megaferry.training.backends.megatron import building, microbatches
 
 
 def _change_packs(change, patch):
@@ -25,6 +26,9 @@ def _whole_sequences(given):
 
 
 FAULTS = many_jobs.FAULTS | {
+    "second_rank_lacks_engine": lambda patch: patch.setattr(
+        building, "engine_problem", lambda: "it does not import" if dist.get_rank() else None
+    ),
     "join_samples": partial(_change_packs, _whole_sequences),
     "pool_balancing": partial(_change_packs, lambda _: {"tokens_per_sample": None}),
     "share_epsilon": lambda patch: patch.setattr(

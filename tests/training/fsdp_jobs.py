@@ -8,12 +8,19 @@ import torch
 import torch.distributed as dist
 from case_loop import run_cases
 
-from megaferry.training.backends.fsdp2 import backend, causal, saving
+from megaferry.training.backends.fsdp2 import causal, saving
+from megaferry.training.objectives.base import Loss
+from megaferry.training.objectives.next_token import NextToken
 
 
 def _mean_of_means(patch):
-    sound = backend._Sums.add
-    patch.setattr(backend._Sums, "add", lambda s, out, n: sound(s, out._replace(items=None), n))
+    sound = NextToken.loss
+
+    def loss(objective, output, fields, rows):
+        total, count, *_ = sound(objective, output, fields, rows)
+        return Loss(total / count.clamp(min=1) * rows, torch.tensor(rows))
+
+    patch.setattr(NextToken, "loss", loss)
 
 
 def _forget_optimizer(patch):

@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
 from megaferry.bridge.convert import importing
-from megaferry.training.backends.megatron import backend, lora, microbatches, shards, state
+from megaferry.training.backends.megatron import learner, lora, microbatches, shards, state
 
 #: The size of each block that this case has read from checkpoints, under `count_reads`.
 _READS = []
@@ -24,13 +24,13 @@ def _attend_across_samples(patch):
 
 
 def _mean_of_means(patch):
-    sound = backend._forward
+    sound = learner.MegatronLearner._forward
 
-    def forward(_weight, parts, model):
+    def forward(self, totals, _weight, parts, model):
         part = next(parts)
-        return sound(1 / part.counted.sum().clamp(min=1), iter([part]), model)
+        return sound(self, totals, 1 / (part.labels >= 0).sum().clamp(min=1), iter([part]), model)
 
-    patch.setattr(backend, "_forward", forward)
+    patch.setattr(learner.MegatronLearner, "_forward", forward)
 
 
 def _count_reads(patch):
@@ -58,7 +58,7 @@ FAULTS = {
 def _record(trainer, workspace):
     """Keep the first logits of the last stage, and each stage's copy of a tied embedding."""
     seen = {"bytes_read": sum(_READS)}
-    chunks = trainer._backend.chunks
+    chunks = trainer.learner.chunks
     if chunks[-1].post_process:
 
         def keep(_module, _inputs, output):

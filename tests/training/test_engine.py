@@ -38,6 +38,8 @@ ONE_RANK = {
 MORE_AT_ONE = {
     **{f"dora_{family}": exact(family, DORA) for family in FAMILIES if family != "gpt2"},
     **{f"bf16_{family}": Case(BF16, family) for family in FAMILIES},
+    # With a choice among groups of experts, the local layers' bf16 is 0.03 from their own fp32.
+    **{f"bf16_{name}": Case(BF16, f"unrouted_{name}") for name in ("glm4_moe", "deepseek_v3")},
     "full_query": exact("full_query"),
     "unpacked": exact("llama", UNPACKED),
     "bf16_unpacked": Case(BF16 | UNPACKED),
@@ -79,12 +81,12 @@ def run_both_kinds(bench, cases, **more):
     return bench
 
 
-def run_at_two(bench, table):
+def run_at_two(bench, table, **more):
     cases = {
         f"te_{name}": Case(_SINGLE[single].settings | settings, _SINGLE[single].model)
         for name, (single, settings) in table.items()
     }
-    bench.run(2, cases, engine=True)
+    bench.run(2, cases | more, engine=True)
     return bench
 
 
@@ -101,7 +103,7 @@ def one(bench):
 
 @pytest.fixture(scope="module")
 def two(one):
-    return run_at_two(one, TWO_RANKS)
+    return run_at_two(one, TWO_RANKS, one_lacks_it=Case(fault="second_rank_lacks_engine"))
 
 
 @pytest.fixture(scope="module")
@@ -179,3 +181,9 @@ def test_the_user_is_told_where_it_has_none(two, name, reason):
     (note,) = two.notes(f"te_{name}")
     assert note.startswith("warning: Transformer Engine has no fused kernel")
     assert reason in note
+
+
+def test_where_one_node_lacks_it_all_take_the_local_layers(two):
+    (note,) = two.notes("one_lacks_it")
+    assert note.startswith("warning: the layers are local")
+    assert apart(two.losses("one_lacks_it"), two.losses("local_fp32")) < TOLERANCE

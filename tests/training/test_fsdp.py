@@ -18,18 +18,24 @@ from workbench import (
 )
 
 from commands import megaferry
+from megaferry.bridge.hf import hub
+from megaferry.bridge.hf.source import read_config
 from megaferry.profiles import InputError
-from megaferry.tasks.preflight.migration import preflight
-from megaferry.tasks.preflight.training import preflight_training
+from megaferry.tasks.preflight.request import Request
+from megaferry.tasks.preflight.training import preflight_migration, preflight_training
 from megaferry.training.backends import checkpoints
+from megaferry.training.backends.fsdp2.causal import CausalLM
 from megaferry.training.backends.fsdp2.exporting import export
 from megaferry.training.launch.launcher import launch
+from megaferry.training.planning.costs import flops_per_token
 from megaferry.training.run import prepare, train
 from megaferry.validation.gates.fsdp_export import check_export
 from tiny import edit_config, edit_tensors, tensors_in
 
 FSDP = {"train.backend": "fsdp2"}
 SAVING = {"train.save_every": 2, "data.validation_fraction": 0.1}
+LORA = {"train.recipe": "lora", "train.lr": 5e-3}
+DORA = LORA | {"train.recipe": "dora", "lora.rank": 1, "parallel.recompute": "full"}
 LIMIT = 1e-5
 #: Models that have no family. The first takes no positions, so its packs must be taken apart.
 OTHERS = {
@@ -97,6 +103,9 @@ def two(bench):
         "means": Case({}, "tied", fault="mean_of_means"),
         "bloom": Case({}, "bloom", fault="slow_rank"),
         "new": Case(new | {"train.steps": 2}, "bloom"),
+        "lora": Case(SAVING | LORA, "tied"),
+        "lora_resumed": Case(SAVING | LORA, "tied", "lora"),
+        "dora": Case(DORA, "gpt2"),
     }
     bench.run(2, cases)
     return bench
@@ -115,6 +124,33 @@ def test_a_run_resumes_with_replicas_and_other_micro_batches(two):
     assert apart(two.losses("resumed"), two.losses("sharded")) < LIMIT
     assert apart(two.losses("forgetful"), two.losses("sharded")) > 10 * LIMIT
     assert [path.name for path in two.jobs["resumed"].output.glob("*iter_*4*")] == ["iter_0000004"]
+
+
+@pytest.mark.parametrize(("name", "model"), [("lora", "tied"), ("dora", "gpt2")])
+def test_adapters_train_as_peft_does_and_export_both_ways(two, tmp_path, name, model):
+    job, adapter, last = two.jobs[name], two.adapter(name), two.iteration(name)
+    assert apart(two.losses(name), plain_loop(two.peft_model(name, model), job)) < LIMIT
+    export(job, last, tmp_path / "hf")
+    assert tensors_in(tmp_path / "hf").keys() == tensors_in(two.source(model)).keys()
+    assert check_export(job, last, tmp_path / "hf", "", adapter).holds(("export",))
+    wrong = shutil.copytree(adapter, tmp_path / "wrong") / "adapter_config.json"
+    wrong.write_text(json.dumps(json.loads(wrong.read_text()) | {"lora_alpha": 8}))
+    (case,) = check_export(job, last, tmp_path / "hf", "", wrong.parent).failed_cases
+    assert case.symptom.startswith("the adapter's loss")
+
+
+def test_adapters_resume(two):
+    assert two.losses("lora_resumed") == two.losses("lora")
+
+
+@pytest.mark.parametrize("recipe", ["sft", "lora"])
+@pytest.mark.parametrize("model", ["llama", "tied", "gpt2", "mixtral", "deepseek_v3", "gpt_oss"])
+def test_both_backends_count_the_same_operations(bench, model, recipe):
+    profile = bench.profile({"train.recipe": recipe})
+    architecture = read_config(hub.locate(bench.source(model)), profile.convert).architecture
+    ours = CausalLM.from_pretrained(bench.source(model)).flops_per_token(profile.train)
+    # They differ by the last norm.
+    assert ours == pytest.approx(flops_per_token(architecture, profile), rel=2e-3)
 
 
 def test_a_slow_rank_is_found(two):
@@ -160,9 +196,10 @@ def test_random_weights_with_a_new_token_train_and_export_in_bf16(two, tmp_path)
     [
         ({"parallel.tp": 2}, "parallel.tp has no effect without train.backend=megatron"),
         ({"megatron.hidden_dropout": 0.1}, "hidden_dropout has no effect"),
-        ({"train.recipe": "lora"}, "lora needs train.backend=megatron"),
+        (LORA | {"lora.targets": ["lm_head"]}, "no adapter can go on lm_head"),
+        (LORA | {"train.init": "random"}, "would freeze"),
         ({"fsdp.replicas": 3, "parallel.dp": 2}, "does not divide"),
-        ({"parallel.dp": 3}, "no multiple of parallel.dp=3"),
+        ({"parallel.dp": 3}, "not a multiple of parallel.dp=3"),
         ({"train.seq_len": 257}, "exceeds the model's 256"),
         ({"model.extra.width": 2}, "has no effect without train.plugin"),
         ({"train.backend": "megatron", "fsdp.replicas": 2}, "without train.backend=fsdp2"),
@@ -171,13 +208,13 @@ def test_random_weights_with_a_new_token_train_and_export_in_bf16(two, tmp_path)
 def test_a_setting_that_cannot_work_is_refused(bench, tmp_path, settings, message):
     flags = bench.profile(FSDP | settings).flags()[1::2]
     with pytest.raises(InputError, match=message):
-        preflight_training(str(bench.source("tied")), str(tmp_path / "run"), (), flags, force=False)
+        preflight_training(Request.of(str(bench.source("tied")), str(tmp_path / "run"), (), flags))
     assert not any(tmp_path.iterdir())
 
 
 def test_migrate_suggests_the_backend_for_a_model_without_a_family(bench):
     with pytest.raises(InputError, match=r"train MODEL --set train\.backend=fsdp2"):
-        preflight(str(bench.source("bloom")), None, (), (), force=False)
+        preflight_migration(Request.of(str(bench.source("bloom")), None, (), ()))
 
 
 @pytest.mark.slow
@@ -220,7 +257,6 @@ def test_the_command_trains_exports_and_resumes(bench, tmp_path):
 @pytest.mark.slow
 def test_smollm2_gives_the_same_losses_on_both_backends(tmp_path):
     from megaferry.bridge import AutoBridge
-    from megaferry.bridge.hf import hub
     from megaferry.profiles import EnvironmentFailure, load_profile
 
     try:

@@ -9,7 +9,7 @@ from nvrx_releases import newest_nvrx, nvrx  # noqa: F401
 from workbench import importing_tests
 
 from megaferry.profiles import EnvironmentFailure
-from megaferry.profiles.training import Restarts
+from megaferry.profiles.cluster import Restarts
 from megaferry.training.events import Failed, Joined, count_restarts
 from megaferry.training.launch.launcher import Launch, launch
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from functools import partial
 from importlib.metadata import requires
 
 import pytest
@@ -12,13 +13,18 @@ from workbench import Case, apart, plain_loop
 import engine
 from commands import megaferry
 from megaferry.bridge.hf import hub
+from megaferry.common.atomic import write_file
+from megaferry.common.extensions import has_compiler
 from megaferry.profiles import InputError
-from megaferry.tasks import doctor
-from megaferry.tasks.preflight.migration import preflight
-from megaferry.tasks.preflight.training import preflight_training
-from megaferry.training.backends.checkpoints import iteration
+from megaferry.profiles.settings import Profile
+from megaferry.profiles.stored import defining_settings
+from megaferry.tasks import doctor, verification
+from megaferry.tasks.preflight.request import Request
+from megaferry.tasks.preflight.training import preflight_migration, preflight_training
+from megaferry.training.backends.checkpoints import PROGRESS, Progress, iteration
 from megaferry.training.job import Job
 from megaferry.training.planning import devices
+from megaferry.training.run import train
 
 HAS_GPU = "import torch; torch.cuda.is_available = lambda: True\n"
 
@@ -59,16 +65,23 @@ def test_a_cpu_migrates_with_transformer_engine_and_apex_installed(
 def test_a_gpu_machine_with_a_broken_engine_and_no_compiler_gets_a_megatron_that_works(apex):
     code = """
 import json
-from megaferry.bridge import extensions
+from concurrent.futures import ThreadPoolExecutor
+from megaferry.common import extensions
 extensions.hide_unusable()
 torch.cuda.is_available = lambda: False
 from megaferry.bridge.model.build import adapt_megatron, multi_latent_attention as latent
-torch.cuda.is_available = lambda: True
 found = {"problem": extensions.engine_problem()}
 for compiler in ("sh", "no-such-compiler"):
     extensions.os.environ["CC"] = compiler
+    torch.cuda.is_available = lambda: True
     adapt_megatron()
-    found[compiler] = torch._dynamo.config.disable
+    torch.cuda.is_available = lambda: False
+    # On a GPU the backward pass runs in a thread of its own.
+    compiled = []
+    torch._dynamo.reset()
+    function = torch.compile(lambda x: -x, backend=lambda graph, _: compiled.append(1) or graph)
+    ThreadPoolExecutor().submit(function, torch.ones(1)).result()
+    found[compiler] = not compiled
 found["latent"] = isinstance(torch.ones(1), latent.QuantizedTensor)
 print(json.dumps(found))
 """
@@ -80,7 +93,7 @@ print(json.dumps(found))
 
 @pytest.mark.slow
 def test_a_rank_that_lacks_the_engine_it_was_asked_for_says_so(bench, monkeypatch):
-    monkeypatch.setattr("megaferry.training.job._against_engine", lambda _: ())
+    monkeypatch.setattr("megaferry.training.planning.checks._against_engine", lambda _: ())
     with pytest.raises(AssertionError, match="layers=te needs Transformer Engine, but it is not"):
         bench.run(1, {"lacks_engine": Case({"train.layers": "te"})})
 
@@ -99,15 +112,29 @@ def listed_gpu(tmp_path, monkeypatch):
 
 def test_a_gpu_on_which_cuda_does_not_start_is_named_and_not_counted(listed_gpu, tmp_path, caplog):
     with pytest.raises(InputError, match=r"machine\.gpus is 1, and this machine has 0"):
-        preflight("nobody/nothing", str(tmp_path / "run"), ["gpu"], (), force=False)
+        preflight_migration(Request.of("nobody/nothing", str(tmp_path / "run"), ["gpu"], ()))
     assert "no GPU is used, because CUDA does not start: " in caplog.text
+
+
+def test_the_gates_keep_off_a_gpu_on_which_cuda_does_not_start(listed_gpu, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    seen = verification._leaving_gpus_free(partial(os.getenv, "CUDA_VISIBLE_DEVICES"), Profile())
+    assert seen == ""
+
+
+def test_a_compiler_without_pythons_headers_is_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "sh")
+    monkeypatch.setattr("sysconfig.get_path", lambda _: tmp_path)
+    assert not has_compiler()
+    (tmp_path / "Python.h").touch()
+    assert has_compiler()
 
 
 def test_with_gpus_the_flows_own_process_never_imports_torch(bench):
     code = """
 import json, sys
 from pathlib import Path
-from megaferry.bridge import hub
+from megaferry.bridge.hf import hub
 from megaferry.profiles import Profile
 from megaferry.tasks import verification
 verification.count_gpus = lambda: 1
@@ -117,7 +144,7 @@ print(json.dumps([found.holds(("logits", "gradients")), "torch" in sys.modules])
     assert python(code, bench.source("llama"), bench.checkpoint("llama")) == [True, False]
 
 
-@pytest.mark.parametrize("check", [preflight, preflight_training])
+@pytest.mark.parametrize("check", [preflight_migration, preflight_training])
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize(("profile", "message"), [("slurm", "no sbatch"), ("node", "gpus is 8")])
 def test_a_missing_sbatch_or_gpu_is_found_before_the_model_is_looked_up(
@@ -127,7 +154,7 @@ def test_a_missing_sbatch_or_gpu_is_found_before_the_model_is_looked_up(
     monkeypatch.setenv("MEGAFERRY_HOME", str(tmp_path))
     monkeypatch.delattr(hub, "locate")
     with pytest.raises(InputError, match=message):
-        check("nobody/nothing", named and str(tmp_path / "run"), [profile], (), force=False)
+        check(Request.of("nobody/nothing", named and str(tmp_path / "run"), [profile], ()))
 
 
 def test_neither_is_needed_to_prepare_a_job_or_to_export_a_finished_one(
@@ -138,14 +165,30 @@ def test_neither_is_needed_to_prepare_a_job_or_to_export_a_finished_one(
 
     def check(**options):
         model = str(bench.checkpoint("llama"))
-        return preflight_training(model, str(tmp_path), (), flags, force=True, **options)
+        return preflight_training(
+            Request.of(model, str(tmp_path), (), flags, force=True), **options
+        )
 
     trained = check(launches=False).folder.trained
     iteration(trained, 3).mkdir(parents=True)
     with pytest.raises(InputError, match="no sbatch"):
         check()
-    iteration(trained, 4).mkdir()
+    identity = defining_settings(check(launches=False).profile)
+    progress = Progress(identity=identity, losses=[1.0] * 4).model_dump_json()
+    write_file(iteration(trained, 4) / PROGRESS, progress.encode())
     assert check().folder.trained == trained
+    flags.append("train.lr=0.5")
+    with pytest.raises(InputError, match="no sbatch"):
+        check()
+
+
+def test_a_run_is_not_replaced_by_one_that_cannot_start(bench, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    (kept := iteration(tmp_path / "trained", 4)).mkdir(parents=True)
+    places = {"output": tmp_path / "trained", "workspace": tmp_path / "work", "replace": True}
+    with pytest.raises(InputError, match="no sbatch"):
+        train(bench.checkpoint("llama"), bench.profile({"cluster.launcher": "slurm"}), **places)
+    assert kept.exists()
 
 
 def findings(monkeypatch, gpus, **environment):
@@ -196,7 +239,7 @@ def test_a_login_node_needs_no_engine_for_the_nodes_that_train(bench, tmp_path):
     def check(launcher):
         flags = ["train.layers=te", "machine.gpus=1", f"cluster.launcher={launcher}"]
         model = str(bench.checkpoint("llama"))
-        return preflight_training(model, str(tmp_path), (), flags, force=False, launches=False)
+        return preflight_training(Request.of(model, str(tmp_path), (), flags), launches=False)
 
     assert check("slurm").profile.train.layers == "te"
     with pytest.raises(InputError, match="it is not installed"):

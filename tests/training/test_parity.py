@@ -8,11 +8,9 @@ import torch
 import transformers
 from workbench import Case, apart, batches_of, chat, plain_loop, summed_loss, write_lines
 
-from megaferry.bridge.convert.exporting import find_target
 from megaferry.bridge.formats.chunks import ChunkStore
 from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.tensors import read
-from megaferry.training.backends.adapters import adapted_modules
 from tiny import FAMILIES, hf_logits, tensors_in, tokens
 
 TOLERANCE = 1e-5
@@ -340,14 +338,7 @@ ADAPTED = ["lora", "dora", "lora_qv", "dora_gpt2", "dora_gemma2", "dora_phi3", "
 @pytest.mark.parametrize("name", ADAPTED)
 def test_adapters_give_the_losses_of_peft_and_export_as_it_stores_them(one, name):
     job, family = one.jobs[name], ONE_RANK[name].model
-    config = peft.LoraConfig.from_pretrained(one.adapter(name))
-    config.inference_mode = False
-    model = peft.get_peft_model(one.transformers_model(family), config)
-    plan = find_target(open_checkpoint(job.checkpoint), None, job.profile.convert).config.plan()
-    for modules in adapted_modules(plan, job.profile.lora.targets).values():
-        for module in modules:
-            start = torch.from_numpy(module.initial_a(8, job.profile.train.seed))
-            model.base_model.model.get_submodule(module.name).lora_A.default.weight.data = start
+    model = one.peft_model(name, family)
     assert apart(one.losses(name), plain_loop(model, job)) < TOLERANCE
 
     stored = tensors_in(one.adapter(name))

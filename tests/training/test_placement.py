@@ -1,6 +1,7 @@
 """What a job asks of Slurm and of its nodes' GPUs."""
 
 import os
+import re
 import shlex
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from workbench import importing_tests
 
 from megaferry.common.home import home
 from megaferry.profiles import EnvironmentFailure, InputError
+from megaferry.training import node
 from megaferry.training.job import Job
 from megaferry.training.launch.diagnosis import nvrx_problems
 from megaferry.training.launch.launcher import launch
-from megaferry.training.launch.placement import RANK_MODULE, idle_gpus
+from megaferry.training.launch.placement import RANK_MODULE, idle_gpus, node_of
 from megaferry.training.launch.process import check_gpu_count
-from megaferry.training.launch.sbatch import batch_script
+from megaferry.training.launch.rendezvous import await_rendezvous, hosting
+from megaferry.training.launch.sbatch import LAUNCH_VARIABLE, batch_script
 from megaferry.training.run import prepare
 
 CLUSTER = {"machine.nodes": 8, "machine.gpus": 8, "train.global_batch": 64}
@@ -133,3 +136,24 @@ def test_an_nvrx_that_does_not_import_is_named(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_installed_nvrx_starts():
     assert {problem.name for problem in nvrx_problems()} <= {"CUPTI"}
+
+
+def test_a_site_may_ask_for_cores_by_the_gpu(job_of):
+    job = job_of(CLUSTER | {"cluster.sbatch": "--cpus-per-gpu=12"})
+    assert asked_for(job, "--cpus") == ["--cpus-per-gpu=12"]
+
+
+def test_a_slurm_job_that_asks_for_no_gpu_uses_none_of_its_node(job_of, monkeypatch):
+    job = job_of({"machine.gpus": None, "cluster.launcher": "slurm"})
+    monkeypatch.setattr("megaferry.training.planning.layout.count_gpus", lambda: 8)
+    assert node_of(job).environment == {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_a_slurm_job_whose_flow_has_gone_joins_no_later_one(job_of, monkeypatch):
+    job = job_of({"cluster.launcher": "slurm"})
+    with hosting(job.workspace) as gone:
+        (name,) = re.findall(rf"{LAUNCH_VARIABLE}=(\S+)", batch_script(job, gone.folder.name))
+        assert await_rendezvous(job.workspace, 10, name).folder == gone.folder
+    monkeypatch.setenv(LAUNCH_VARIABLE, name)
+    with hosting(job.workspace), pytest.raises(EnvironmentFailure, match="has asked for nodes"):
+        node.join(job.workspace, 2.5)

@@ -66,8 +66,8 @@ def test_two_kv_heads_at_tp_4_are_refused_with_the_layouts_that_fit(bench):
     ("settings", "message"),
     [
         ({"parallel.pp": 5}, "does not divide this model's 4 layers"),
-        ({"parallel.dp": 3}, "no multiple of parallel.dp=3"),
-        ({"parallel.cp": 2, "train.seq_len": 30}, "no multiple of 2 x parallel.cp"),
+        ({"parallel.dp": 3}, "not a multiple of parallel.dp=3"),
+        ({"parallel.cp": 2, "train.seq_len": 30}, "not a multiple of 2 x parallel.cp"),
         ({"parallel.vp": 2}, "need parallel.pp above 1"),
         ({"parallel.pp": 2, "parallel.vp": 3}, "does not divide stages"),
         ({"parallel.pp": 2, "parallel.first_stage_layers": 4}, "do not make this model's 4"),
@@ -87,7 +87,7 @@ def test_two_kv_heads_at_tp_4_are_refused_with_the_layouts_that_fit(bench):
         ({"data.path": "absent.jsonl"}, "absent.jsonl does not exist"),
         ({"data.path": __file__}, "format of .* is unknown"),
         ({"megatron.hidden_droput": 0.1}, "did you mean megatron.hidden_dropout"),
-        ({"megatron.hidden_dropout": "much"}, "is no float"),
+        ({"megatron.hidden_dropout": "much"}, "is not a valid float"),
         ({"megatron.layernorm_epsilon": 0.1}, "changes what the model computes"),
         ({"megatron.qk_l2_norm": True}, "changes what the model computes"),
         ({"megatron.bf16": True}, "follows from train.precision"),
@@ -100,7 +100,8 @@ def test_a_setting_that_cannot_work_is_refused(bench, settings, message):
 
 def test_the_checks_import_no_torch(bench):
     program = (
-        "import sys; from megaferry.bridge import hub, source; from megaferry.profiles import *;"
+        "import sys; from megaferry.bridge.hf import hub, source;"
+        "from megaferry.profiles import *;"
         "from megaferry.training.job import check_training;"
         "p = load_profile([], ['megatron.hidden_dropout=0.1', 'machine.gpus=0']);"
         "check_training(source.read_config(hub.locate(sys.argv[1]), p.convert).architecture, p);"
@@ -188,7 +189,7 @@ def test_packs_reach_transformer_engine_with_their_bounds():
         (part,) = micro_batches(Batch(positions, positions, positions), 2, end_to_end=True)
     packed = part.arguments["packed_seq_params"]
     assert (packed.cu_seqlens_q.tolist(), packed.max_seqlen_q) == ([0, 3, 4, 5, 8], 3)
-    assert part.arguments["input_ids"].shape == part.counted.shape == (1, 8)
+    assert part.arguments["input_ids"].shape == part.labels.shape == (1, 8)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gpt_oss"])

@@ -59,6 +59,10 @@ def test_an_adapter_is_trained_exported_and_checked(run):
     assert evidence == json.loads((out / "evidence.json").read_text())
 
 
+def test_megatrons_warning_about_its_model_class_reaches_the_log(run):
+    assert "GPTModel IS DEPRECATED" in (run[0] / ".megaferry/training/ranks.log").read_text()
+
+
 def test_every_steps_metrics_reach_mlflow_while_it_runs(run):
     from mlflow import MlflowClient
 

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import engine as harness
 from megaferry.bridge import AutoBridge
-from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import load_profile
 from megaferry.training.backends import checkpoints
-from megaferry.training.backends.adapters import plan_adapter_export
+from megaferry.training.backends.adapters import initial_a, plan_adapter_export
 from megaferry.training.data.batches import IGNORED, Batches
 from megaferry.training.events import Finished, Follower, Note, Step
 from megaferry.training.launch.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
-from tiny import save_tiny
+from tiny import SIGMOID_EXPERTS, save_tiny
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
@@ -81,12 +81,19 @@ class Case:
     step: int = 2
 
 
+_UNROUTED = {
+    "num_experts_per_tok": SIGMOID_EXPERTS["n_routed_experts"],
+    "n_group": 1,
+    "topk_group": 1,
+}
 MODELS = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "gpt2": ("gpt2", {"resid_pdrop": 0.0, "attn_pdrop": 0.0, "embd_pdrop": 0.0}),
     "dropout": ("gpt2", {}),
     # transformers gives the latent norms 1e-6, whatever the config says.
     "own_epsilon": ("deepseek_v3", {"rms_norm_eps": 1e-2}),
+    # Every token passes every expert, so that rounding cannot send one elsewhere.
+    **{f"unrouted_{name}": (name, _UNROUTED) for name in ("glm4_moe", "deepseek_v3")},
     "full_query": ("deepseek_v3", {"q_lora_rank": None}),
 }
 
@@ -179,8 +186,21 @@ class Workbench:
     def adapter(self, name):
         output = self.jobs[name].output
         if not (folder := output.with_name("adapter")).exists():
-            plan_adapter_export(open_checkpoint(output), folder).run()
+            plan_adapter_export(checkpoints.iterations(output)[-1], folder).run()
         return folder
+
+    def peft_model(self, name, model):
+        """The model with peft's own adapters, by a case's config and from its first values."""
+        config = peft.LoraConfig.from_pretrained(self.adapter(name))
+        config.inference_mode = False
+        adapted = peft.get_peft_model(self.transformers_model(model), config)
+        for path, module in adapted.base_model.model.named_modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                start = initial_a(
+                    path, module.in_features, config.r, self.jobs[name].profile.train.seed
+                )
+                module.lora_A.default.weight.data = torch.from_numpy(start)
+        return adapted
 
     def transformers_model(self, model):
         return transformers.AutoModelForCausalLM.from_pretrained(

@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,18 @@ import numpy as np
 
 from ...bridge.boxes import whole
 from ...bridge.convert.shards import Conversion, Piece, Shard
-from ...bridge.formats import safetensors
+from ...bridge.formats import safetensors, torch_dist
 from ...bridge.formats.chunks import ChunkStore
 from ...bridge.megatron import record
-from ...bridge.megatron.checkpoint import Checkpoint
 from ...bridge.megatron.weights import Weight
 from ...bridge.plan import Move, Plan
 from ...bridge.tensors import Array
 from ...common.atomic import Staging, check_apart
 from ...common.errors import InputError
+from ...common.fingerprints import stamp
 from ...profiles.settings import Profile
 
-#: An iteration holds the merged weights, so it exports like any other. Under this prefix, which
-#: export passes over, it also holds the adapters themselves.
+#: An iteration holds the adapters under peft's names and this prefix, which export passes over.
 PREFIX = "optimizer.adapter."
 CONFIG = f"{record.FOLDER}/adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -50,19 +50,9 @@ class Module:
             found[move.target_box[-2]] = move.source_box[-1 if move.transposed else -2]
         return found
 
-    def initial_a(self, rank: int, seed: int) -> Array:
-        """Draw the down projection as peft does, the same at every layout."""
-        bound = self.shape[1] ** -0.5
-        generator = np.random.default_rng([seed, zlib.crc32(self.name.encode())])
-        return generator.uniform(-bound, bound, (rank, self.shape[1])).astype(np.float32)
-
 
 def adapted_modules(plan: Plan, targets: tuple[str, ...]) -> dict[Weight, list[Module]]:
-    """Choose the modules to adapt, by the ends of their names. The default is all that can be.
-
-    Raises:
-        InputError: A target names no such module.
-    """
+    """Choose the modules to adapt, and find the rows of Megatron's weights that each fills."""
     linears = {
         (weight.key, weight.index(None)): weight
         for weight in plan.weights
@@ -76,68 +66,83 @@ def adapted_modules(plan: Plan, targets: tuple[str, ...]) -> dict[Weight, list[M
         # peft takes the MLP's names for those of the fused experts, in every layer.
         moves = {key: found for key, found in moves.items() if "attention" in key[0].name}
 
-    names = [f".{name}" for _, name in moves]
-    if unknown := [t for t in targets if not any(name.endswith(f".{t}") for name in names)]:
-        leaves = dict.fromkeys(name.rpartition(".")[2] for name in names)
-        raise InputError(
-            f"lora.targets: no adapter can go on {', '.join(unknown)}",
-            f"Choose among {', '.join(leaves)}.",
-        )
+    names = choose([name for _, name in moves], targets)
     chosen: dict[Weight, list[Module]] = defaultdict(list)
     for (weight, name), found in moves.items():
-        if not targets or f".{name}".endswith(tuple(f".{target}" for target in targets)):
+        if name in names:
             shape = plan.hf[found[0].source][:: -1 if found[0].transposed else 1]
             chosen[weight].append(Module(name, shape, found))
     return chosen
 
 
-def peft_config(plan: Plan, profile: Profile, base: str | None) -> bytes:
-    """Return `adapter_config.json`."""
+def choose(names: Collection[str], targets: tuple[str, ...]) -> set[str]:
+    """Choose among the modules that can be adapted, by the ends of their names. None means all.
+
+    Raises:
+        InputError: A target names no such module.
+    """
+    named = {end: {name for name in names if f".{name}".endswith(f".{end}")} for end in targets}
+    if unknown := [target for target, found in named.items() if not found]:
+        leaves = dict.fromkeys(name.rpartition(".")[2] for name in names)
+        raise InputError(
+            f"lora.targets: no adapter can go on {', '.join(unknown)}",
+            f"Choose among {', '.join(leaves)}.",
+        )
+    return set[str]().union(*named.values()) or {*names}
+
+
+def initial_a(name: str, inputs: int, rank: int, seed: int) -> Array:
+    """Draw a module's down projection as peft does, the same for every backend and layout."""
+    generator, bound = np.random.default_rng([seed, zlib.crc32(name.encode())]), inputs**-0.5
+    return generator.uniform(-bound, bound, (rank, inputs)).astype(np.float32)
+
+
+def peft_config(names: Collection[str], profile: Profile, *, transposed: bool) -> dict[str, Any]:
+    """Return the arguments of peft's `LoraConfig` for the chosen modules."""
     lora = profile.lora
-    modules = [m for found in adapted_modules(plan, lora.targets).values() for m in found]
-    name, _, revision = (base or "").partition("@")
-    entries: dict[str, Any] = {
-        "peft_type": "LORA",
+    return {
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": name or None,
-        "revision": revision or None,
-        "inference_mode": True,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         "lora_dropout": lora.dropout,
         "bias": "none",
         "use_dora": profile.train.recipe == "dora",
-        "fan_in_fan_out": modules[0].moves[0].transposed,
-        "target_modules": sorted(lora.targets or {m.name.rpartition(".")[2] for m in modules}),
+        "fan_in_fan_out": transposed,
+        "target_modules": sorted(lora.targets or {name.rpartition(".")[2] for name in names}),
     }
+
+
+def config_file(entries: dict[str, Any], base: str | None) -> bytes:
+    """Return `adapter_config.json`, for the model `base`, which may have an `@revision`."""
+    name, _, revision = (base or "").partition("@")
+    stated = {"base_model_name_or_path": name or None, "revision": revision or None}
+    entries = {"peft_type": "LORA", **entries, **stated, "inference_mode": True}
     return json.dumps(entries, indent=2).encode() + b"\n"
 
 
-def has_adapter(checkpoint: Checkpoint) -> bool:
-    """Tell whether an iteration was trained with LoRA or DoRA."""
-    return (checkpoint.folder / CONFIG).exists()
+def plan_adapter_export(iteration: Path, destination: Path, base: str | None = None) -> Conversion:
+    """Lay out the adapter in an iteration of any backend as peft stores it. Nothing is written yet.
 
-
-def plan_adapter_export(checkpoint: Checkpoint, destination: Path) -> Conversion:
-    """Lay out an iteration's adapter as peft stores it. Nothing is written yet."""
+    `base` names the model that it adapts, where the iteration may not know.
+    """
     destination, file = destination.expanduser().resolve(), WEIGHTS
-    check_apart(destination, [checkpoint.folder])
-    if not has_adapter(checkpoint):
-        raise InputError(f"{checkpoint.folder} has no adapter", "Train with train.recipe=lora.")
+    check_apart(destination, [iteration])
+    if not (iteration / CONFIG).exists():
+        raise InputError(f"{iteration} has no adapter", "Train with train.recipe=lora.")
     store = ChunkStore(
         {
             f"base_model.model.{key.removeprefix(PREFIX)}": tensor
-            for key, tensor in sorted(checkpoint.stored.items())
+            for key, tensor in sorted(torch_dist.read_folder(iteration).tensors.items())
             if key.startswith(PREFIX)
         }
     )
-    files = {
-        file: safetensors.header(store.tensors),
-        "adapter_config.json": (checkpoint.folder / CONFIG).read_bytes(),
-    }
+    config = (iteration / CONFIG).read_bytes()
+    config = config_file(json.loads(config), base) if base else config
+    files = {file: safetensors.header(store.tensors), "adapter_config.json": config}
     pieces: list[Piece] = []
     position = len(files[file])
     for name, info in store.tensors.items():
         pieces.append(Piece(store, name, whole(info.shape), position))
         position += info.nbytes
-    return Conversion(Staging(destination, checkpoint.fingerprint()), [Shard(file, pieces)], files)
+    job = stamp(iteration.glob("*.distcp"))
+    return Conversion(Staging(destination, job), [Shard(file, pieces)], files)

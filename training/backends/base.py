@@ -1,41 +1,102 @@
-"""What the training loop asks of whatever holds the model, and of the data."""
+"""What the commands, the flows and the launcher ask of a backend. None of it imports torch."""
 
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from .checkpoints import Progress
+from ...bridge.hf import hub
+from ...bridge.megatron.layouts import Layout
+from ...common.errors import InputError
+from ...profiles.settings import Profile
+from ..data.sources import Prepared
+from ..job import Job
+from ..planning.start import Vocabulary
+
+if TYPE_CHECKING:
+    from ..objectives.base import Objective
+    from .learner import Learner
 
 
-class Feed[B](Protocol):
-    """Global batches, which are the same on every rank."""
+@dataclass(frozen=True)
+class Start:
+    """What a job starts from, as far as it can be checked without weights.
 
-    def at(self, step: int) -> B:
-        """Return the batch of a step, counted from 1."""
-        ...
+    Attributes:
+        name: What its default run folder is named after.
+        source: A Hugging Face model, or else files that the ranks read as they are.
+        profile: The settings, with the model's defaults.
+        fingerprint: Changes with the model.
+        data_digest: Changes with the user's data.
+        datasets: Other files that the ranks read, and that no output may overlap.
+    """
 
-    def once(self) -> Iterator[B]:
-        """Yield all the data once."""
-        ...
+    name: str
+    source: hub.Location | Path
+    profile: Profile
+    fingerprint: str
+    data_digest: object
+    datasets: Sequence[Path] = ()
 
 
-class Backend[B](Protocol):
-    """One rank's part of a model and of its optimizer. Every rank calls each method together."""
+@dataclass(frozen=True)
+class Inputs:
+    """All that a job is made of, once the model is at hand.
 
-    #: The operations that training on one token takes.
-    flops_per_token: float
+    Attributes:
+        start: The model's files.
+        profile: The settings, with the model's defaults.
+        layout: How it is spread over ranks.
+        words: The config and tokenizer of a language model.
+        data: Its tokens. A plugin's dataset is read by the ranks.
+        model_digest: Tells this model from another, wherever its files lie.
+        data_digest: Likewise for the data.
+    """
 
-    def step(self, batch: B, step: int) -> tuple[float, dict[str, float]]:
-        """Train on a global batch. Return its mean loss, and `lr`, `grad_norm` and the like."""
-        ...
+    start: Path
+    profile: Profile
+    layout: Layout
+    words: Vocabulary | None
+    data: Prepared
+    model_digest: str
+    data_digest: str
 
-    def evaluate(self, batches: Iterable[B]) -> float:
-        """Return the mean loss over all the tokens of these batches."""
-        ...
 
-    def save(self, progress: Progress) -> None:
-        """Save an iteration, or start to."""
-        ...
+class Backend(ABC):
+    """A way to train."""
 
-    def finish_saving(self, *, wait: bool = True) -> None:
-        """Raise the error of a save in the background, after waiting for it or if it has ended."""
-        ...
+    #: Whether it trains Megatron checkpoints, which the bridge imports and exports.
+    uses_bridge = False
+
+    @abstractmethod
+    def check(self, model: str | None, profile: Profile) -> Start:
+        """Refuse a model, settings or data that cannot work, before any weight is fetched."""
+
+    @abstractmethod
+    def inputs(self, start: Path, profile: Profile) -> Inputs:
+        """Lay a job out, and tokenize its data."""
+
+    @abstractmethod
+    def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
+        """Build a rank's part of the model and of its optimizer, as they are after some steps."""
+
+    def export(self, job: Job, iteration: Path, destination: Path) -> None:
+        """Write an iteration as one model. Where the bridge does that, this is not called."""
+        raise TypeError(f"{type(self).__name__} leaves its export to the bridge")
+
+
+def backend_of(profile: Profile) -> Backend:
+    """Return the `BACKEND` of the folder that `train.backend` names."""
+    return import_module(f".{profile.train.backend}.backend", __package__).BACKEND
+
+
+def required(model: str | None) -> str:
+    """Refuse a job without a model."""
+    if not model:
+        raise InputError(
+            "there is no model to train",
+            "Give a checkpoint, a folder or a Hub id, or a --profile from `megaferry port`.",
+        )
+    return model

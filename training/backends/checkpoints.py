@@ -1,9 +1,6 @@
 """The iterations of a run: what each says of the run, and how one appears whole or not at all."""
 
-import os
 import shutil
-import zlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...bridge.convert.importing import TRACKER
 from ...bridge.megatron import record
-from ...bridge.megatron.checkpoint import Checkpoint
 from ...common.atomic import flush_folder, write_file
 from ...common.errors import InputError, listed
 from ...profiles.settings import PASSED_ON, Profile
@@ -19,12 +15,6 @@ from ..events import Saved, emit
 from ..job import Job
 
 PROGRESS = f"{record.FOLDER}/training.json"
-#: Settings that may change when a run resumes.
-_FREE = {
-    *("train.steps", "train.micro_batch", "train.layers", "train.save_every", "train.keep_last"),
-    *("train.background_save", "train.validate_every", "train.validation_batches"),
-    "train.plugin",
-}
 
 
 class AnotherRun(InputError):
@@ -62,17 +52,6 @@ def iterations(output: Path) -> list[Path]:
     """List the complete iterations, the latest last."""
     found = (path for path in output.glob("iter_*") if path.name[5:].isdecimal())
     return sorted(found, key=lambda path: int(path.name[5:]))
-
-
-def defining_settings(profile: Profile) -> dict[str, Any]:
-    """Return the settings that a run must keep when it resumes."""
-    sections = (
-        *("train.", "lora.", "data.weights", "data.packing", *PASSED_ON),
-        *("model.model_id", "data.dataset_param.dataset_type"),
-        # Tokens have a digest that covers this.
-        *(["data.validation_fraction"] if profile.train.plugin else []),
-    )
-    return {k: v for k, v in profile.flat().items() if k.startswith(sections) and k not in _FREE}
 
 
 def progress_of(job: Job) -> Progress:
@@ -132,21 +111,6 @@ def begin(job: Job, step: int) -> None:
     unfinished(job, step).mkdir(parents=True)
 
 
-def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, bytes]) -> None:
-    """Commit a Megatron iteration, with all that its export needs."""
-    folder = unfinished(job, progress.step)
-    files = dict(files)
-    if start.record:
-        paths = (path for path in job.assets.rglob("*") if path.is_file())
-        assets = {path.relative_to(job.assets).as_posix(): path.read_bytes() for path in paths}
-        sums = {name: zlib.crc32(content) for name, content in assets.items()}
-        files |= {f"{record.ASSETS}/{name}": content for name, content in assets.items()}
-        files[record.RECORD] = replace(start.record, assets=sums, trained=True).to_bytes()
-    if start.carried:
-        shutil.copytree(start.folder / record.CARRIED, folder / record.CARRIED, copy_function=_copy)
-    commit(job, progress, files)
-
-
 def commit(job: Job, progress: Progress, files: dict[str, bytes]) -> None:
     """Add the progress and some small files to the ranks' tensors, and rename them into place."""
     folder = unfinished(job, progress.step)
@@ -170,9 +134,3 @@ def settle(job: Job) -> None:
     for old in saved[: -(job.profile.train.keep_last or len(saved))]:
         # Renamed first, so that no half of an iteration is ever seen.
         shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
-
-
-def _copy(source: str, target: str) -> None:
-    shutil.copyfile(source, target)
-    with Path(target).open("rb") as file:
-        os.fsync(file.fileno())

@@ -1,6 +1,5 @@
 """Read the rows of data files and Hub datasets, one at a time and each with its place."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -17,11 +16,6 @@ from ...common.errors import EnvironmentFailure, InputError
 _HUB = re.compile(
     r"hf:(?P<name>[^:@]+)(@(?P<revision>[^:]+))?(:(?P<split>[^:]*)(:(?P<subset>.+))?)?"
 )
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _BLOCK_CHARACTERS = 1 << 20
 _MOST_ROW_CHARACTERS = 64 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
@@ -100,12 +94,10 @@ def _format(path: Path) -> str:
 
 
 def _open(path: Path) -> TextIO:
-    """Open text in the encoding that its mark states, with every line ending as a newline."""
+    """Open text in UTF-8, -16 or -32, with every line ending as a newline."""
     file: Any = gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")  # noqa: SIM115
-    start = file.peek(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
     # Bad bytes are let through, for the schema to name the lines that hold them.
-    return io.TextIOWrapper(file, encoding, errors="surrogateescape")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="surrogateescape")
 
 
 def _text(path: Path) -> Rows:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...bridge.tensors import Array
-from ..backends.seeding import seed_all
-from ..plugins.faults import DataFault, blaming
+from ..faults import DataFault, blaming
+from .seeding import seed_all
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def _schema() -> Any:
 
     roles = f"the role {{}} is none of {', '.join(ROLES)}"
     content = [
-        check(lambda text: isinstance(text, str), "the text is {!r:.40}, which is no string"),
+        check(lambda text: isinstance(text, str), "the text is {!r:.40}, which is not a string"),
         check(lambda text: not isinstance(text, str) or is_unicode(text), "is not UTF-8"),
     ]
     return DataFrameSchema(

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from ...bridge.hf.hub import CONFIG
-from ...bridge.hf.source import stamp
 from ...common.errors import InputError
+from ...common.fingerprints import stamp
 from ...common.text import counted
 from ...profiles.settings import Profile
 from .batches import Part, Pool

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...common.errors import EnvironmentFailure, MegaferryError
-from ..plugins.faults import TRAIL, Fault
+from ...common.extensions import hide_unusable
+from ..faults import TRAIL, Fault
 from .process import PARENT_VARIABLE, die_with_parent
 
 _CALL, _RESULT, _LOG, _TRAIL = "call.pickle", "result.pickle", "output.log", "trail.log"
@@ -89,6 +90,7 @@ def _main(folder: Path) -> int:
     die_with_parent()
     faulthandler.enable()
     os.chdir(folder)
+    hide_unusable()
     logging.getLogger("megaferry").addHandler(logging.StreamHandler())
     logging.getLogger("megaferry").setLevel(logging.INFO)
     TRAIL.addHandler(logging.FileHandler(folder / _TRAIL))

@@ -19,7 +19,7 @@ from typing import Protocol
 import psutil
 
 from ...common.errors import EnvironmentFailure, InputError
-from ...profiles.training import Restarts
+from ...profiles.cluster import Restarts
 from .. import events
 from ..events import Event, Failed, Finished, Joined
 from .process import PARENT_VARIABLE, RENDEZVOUS_VARIABLE

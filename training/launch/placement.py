@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ...bridge.megatron.layouts import Layout
-from ...common.errors import InputError
-from ...profiles.cluster import Cluster
-from ...profiles.settings import Profile
+from ...common.errors import InputError, listed
+from ...profiles.section import Needs
+from ...profiles.settings import Profile, idle_settings
 from ..events import Event, Note
 from ..job import Job
 from ..planning.layout import count_gpus, gpus_per_node
@@ -18,23 +18,19 @@ from .rendezvous import Rendezvous, hosting
 from .sbatch import FIRST_NODE_VARIABLE
 
 RANK_MODULE = "megaferry.training.rank"
-_SLURM_ONLY = ("setup", "container", "mounts", "save_margin", "requeues")
 
 
 def check_placement(profile: Profile) -> None:
     """Refuse a job that cannot be started from this machine."""
     machine, cluster = profile.machine, profile.cluster
-    if cluster.mounts and not cluster.container:
-        raise InputError("cluster.mounts has no effect without cluster.container", "Leave it out.")
-    if cluster.launcher == "slurm":
+    through_slurm = cluster.launcher == "slurm"
+    given = {Needs.CONTAINER: cluster.container, Needs.SLURM: through_slurm}
+    if idle := [*idle_settings(profile, [need for need in given if not given[need]])]:
+        remedy = "Leave it out." if through_slurm else "Add --profile slurm, or leave it out."
+        raise InputError(listed("bad settings", idle), remedy)
+    if through_slurm:
         slurm.check_slurm(cluster)
         return
-    for name in _SLURM_ONLY:
-        if getattr(cluster, name) != Cluster.model_fields[name].default:
-            raise InputError(
-                f"cluster.{name} has no effect without Slurm",
-                "Add --profile slurm, or leave it out.",
-            )
     if (machine.gpus or 0) > count_gpus():
         raise InputError(
             f"machine.gpus is {machine.gpus}, and this machine has {count_gpus()}",
@@ -91,8 +87,9 @@ def node_of(
 
 def _environment(job: Job) -> dict[str, str]:
     machine = job.profile.machine
+    elsewhere = machine.nodes > 1 or job.profile.cluster.launcher == "slurm"
     # A job states the GPUs that the flow found. If it found none, no other node may use its own.
-    if (machine.gpus is None and machine.nodes > 1) or not gpus_per_node(job.profile):
+    if (machine.gpus is None and elsewhere) or not gpus_per_node(job.profile):
         return {"CUDA_VISIBLE_DEVICES": ""}
     # Megatron overlaps these collectives with matrix products by the order of their launch.
     return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if job.layout.tp * job.layout.cp > 1 else {}

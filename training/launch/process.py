@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...common.errors import EnvironmentFailure, MegaferryError
+from ...common.extensions import hide_unusable
 from ..events import Failed, Finished, Joined, emit
 
 #: The file through which the ranks find each other. Without it, torchrun's store.
@@ -58,6 +59,7 @@ def as_rank(workspace: Path, *, needs_gpu: bool = False) -> Generator[int]:
             check_gpu_count(_start_cuda(), os.environ)
         if on_gpu := torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        hide_unusable()
         file = os.environ.get(RENDEZVOUS_VARIABLE)
         # A store still holds the addresses of the ranks that died, so each attempt has its own.
         # Nodes count their restarts differently, but agree on a new port for each.
@@ -68,7 +70,7 @@ def as_rank(workspace: Path, *, needs_gpu: bool = False) -> Generator[int]:
         yield rank
         dist.barrier()
         dist.destroy_process_group()
-    except BaseException as error:  # torch's CheckpointException is no Exception.
+    except BaseException as error:  # torch's CheckpointException is not an Exception.
         # First, because the launcher ends all ranks as soon as it reads of a lasting failure.
         traceback.print_exc()
         emit(workspace, _failure(rank, error))

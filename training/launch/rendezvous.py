@@ -101,12 +101,12 @@ def hosting(workspace: Path) -> Generator[Rendezvous]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def await_rendezvous(workspace: Path, patience: float) -> Rendezvous:
-    """Wait until a flow hosts a rendezvous in a workspace, which need not exist yet."""
+def await_rendezvous(workspace: Path, patience: float, name: str = "") -> Rendezvous:
+    """Wait until a flow hosts a rendezvous, or the named one. The workspace may not exist yet."""
     known: dict[Path, Rendezvous] = {}
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
-        for folder in workspace.glob(f"{_PREFIX}*"):
+        for folder in workspace.glob(name or f"{_PREFIX}*"):
             if known.setdefault(folder, Rendezvous(folder)).has_beaten():
                 return known[folder]
         time.sleep(_BEAT_SECONDS / 4)

@@ -15,6 +15,8 @@ from .launcher import LOG
 
 #: The node on which Slurm runs the script.
 FIRST_NODE_VARIABLE = "MEGAFERRY_FIRST_NODE"
+#: The rendezvous for which the job was submitted.
+LAUNCH_VARIABLE = "MEGAFERRY_LAUNCH"
 #: Warns of the time limit. Slurm may send it to every process, and the others ignore this one.
 TIME_LIMIT_SIGNAL = signal.SIGURG
 _SAVE_MARGIN_SECONDS = 300
@@ -25,8 +27,10 @@ _MEMORY_PER_GPU = "48G"
 _GPUS_OF_A_WHOLE_NODE = 8
 
 
-def batch_script(job: Job) -> str:
+def batch_script(job: Job, rendezvous: str = "") -> str:
     """Return the script that runs one `training.node` on each of a job's nodes.
+
+    They join only the `rendezvous` of this name, and so never a later flow that has its own job.
 
     Raises:
         InputError: A path or an option cannot be given to Slurm or to pyxis.
@@ -40,7 +44,8 @@ def batch_script(job: Job) -> str:
         *map(_directive, sbatch_options(job)),
         "set -e",
         *cluster.setup,
-        f'export {FIRST_NODE_VARIABLE}="$(hostname)" SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
+        f'export {FIRST_NODE_VARIABLE}="$(hostname)" {LAUNCH_VARIABLE}={rendezvous}',
+        '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
         shlex.join([*srun, python, "-P", "-m", "megaferry.training.node", str(job.workspace)]),
     ]
     return "\n".join(lines) + "\n"
@@ -50,11 +55,10 @@ def sbatch_options(job: Job) -> list[str]:
     """Return our options, and then the user's, which win."""
     cluster, nodes = job.profile.cluster, job.profile.machine.nodes
     ranks, gpus = job.layout.ranks // nodes, gpus_per_node(job.profile)
-    options = [
-        *("--job-name=megaferry", f"--nodes={nodes}", "--ntasks-per-node=1"),
-        f"--cpus-per-task={ranks * (_CORES_PER_GPU if gpus else 1)}",
-    ]
-    # Slurm refuses two ways of asking for GPUs, or for memory.
+    options = ["--job-name=megaferry", f"--nodes={nodes}", "--ntasks-per-node=1"]
+    # Slurm refuses two ways of asking for cores, for GPUs, or for memory.
+    if not _given(cluster, "--cpus-per-gpu=.*"):
+        options.append(f"--cpus-per-task={ranks * (_CORES_PER_GPU if gpus else 1)}")
     if gpus and not _given(cluster, r"--gpus(-per-\w+)?=.*|--gres=.*\bgpu\b.*"):
         options.append(f"--gpus-per-node={ranks}")
     if not _given(cluster, r"--mem(-per-[cg]pu)?=.*"):

@@ -54,7 +54,7 @@ def submit(job: Job, rendezvous: Rendezvous, on_event: Callable[[Event], None] |
     """Run one `training.node` on each node of a new allocation, until they end for good."""
     script = job.workspace / "job.sbatch"
     with writing(job.workspace):
-        write_file(script, batch_script(job).encode())
+        write_file(script, batch_script(job, rendezvous.folder.name).encode())
     # A site's SBATCH_ variables win over the script's lines, but not over the command's options.
     command = ["sbatch", "--parsable", *sbatch_options(job), str(script)]
     allocation = _Allocation(command, job, rendezvous, on_event)
@@ -78,12 +78,8 @@ class _Allocation:
         rendezvous: Rendezvous,
         on_event: Callable[[Event], None] | None,
     ) -> None:
-        self.command, self._job, self._rendezvous, self._on_event = (
-            command,
-            job,
-            rendezvous,
-            on_event,
-        )
+        self.command, self._job = command, job
+        self._rendezvous, self._on_event = rendezvous, on_event
         self.failure: EnvironmentFailure | None = None
         self._number = self._state = ""
         self._requeues, self._saved = 0, progress_of(job).step
@@ -167,11 +163,14 @@ class _Allocation:
         return _INTERRUPTIONS.get(self._state)
 
     def _requeue(self, cause: str, saved: int) -> None:
+        # From here on it may be pending, even if the command times out, and `kill` must cancel it.
+        ended, self._state = self._state, "REQUEUED"
         done = run_slurm("scontrol", "requeue", self._number)
         if done.returncode:
+            self._state = ended
             self._fail(f"{cause}, and cannot be requeued: {last_line(done)}")
             return
-        self._state, self._saved = "REQUEUED", saved
+        self._saved = saved
         self._note(
             f"Slurm job {self._number} {cause} with {saved} steps saved: "
             f"requeue {self._requeues + 1} of at most {self._job.profile.cluster.requeues}"

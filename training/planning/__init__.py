@@ -1,5 +1,6 @@
 """What is decided before any rank starts.
 
+- `checks`: settings that cannot work
 - `devices`: this machine's GPUs
 - `layout`: how the job is spread over ranks
 - `costs`: what a step takes

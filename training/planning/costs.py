@@ -7,6 +7,7 @@ from ...bridge.architecture import Architecture
 from ...bridge.megatron.layouts import Layout, expert_tp
 from ...bridge.megatron.weights import weights_of
 from ...profiles.settings import Profile
+from ...profiles.training import Train
 
 
 @cache
@@ -22,12 +23,22 @@ def _active_parameters(model: Architecture) -> float:
     return dense + routed * model.moe_router_topk / (model.num_moe_experts or 1)
 
 
+def training_flops(weights: float, attention_width: float, train: Train) -> float:
+    """Count a token's forward and backward pass, with causal attention and no recomputation.
+
+    Args:
+        weights: How many parameters multiply a token.
+        attention_width: The multiplications for one query and one key, over all layers.
+        train: The recipe. A frozen weight's own gradient is not computed.
+    """
+    return (4 if train.adapts else 6) * weights + 3 * attention_width * train.seq_len
+
+
 def flops_per_token(model: Architecture, profile: Profile) -> float:
-    """Count a token's forward and backward pass, with causal attention and no recomputation."""
+    """Count them for an architecture."""
     weights = _active_parameters(model) + model.vocab_size * model.hidden_size
-    attention = model.num_layers * model.num_attention_heads * model.kv_channels
-    # A frozen weight's own gradient is not computed.
-    return (4 if profile.train.adapts else 6) * weights + 6 * attention * profile.train.seq_len
+    kinds = (kind for layer in range(model.num_layers) for kind in model.kinds_of(layer))
+    return training_flops(weights, sum(k.attention_width(model) for k in kinds), profile.train)
 
 
 def memory_per_rank(model: Architecture, profile: Profile, layout: Layout, micro: int) -> float:

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from ...common.extensions import engine_problem
+from ...profiles.settings import Profile
 
 _log = logging.getLogger(__name__)
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
@@ -51,6 +52,12 @@ def find_gpus(*, try_engine: bool = False) -> Gpus:
     if found.problem:
         _log.warning("no GPU is used, because %s. `megaferry doctor` has more.", found.problem)
     return found
+
+
+def hiding_unusable_gpus(profile: Profile) -> dict[str, str]:
+    """Return the variables that keep a process off GPUs that are broken or not wanted."""
+    hide = find_gpus().problem or profile.machine.gpus == 0
+    return {"CUDA_VISIBLE_DEVICES": ""} if hide else {}
 
 
 def _look(*, try_engine: bool) -> Gpus:

@@ -100,18 +100,18 @@ def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> It
     micro = micro_batch(profile, layout)
     if train.global_batch % (layout.dp * micro):
         yield (
-            f"train.global_batch={train.global_batch} is no multiple of "
+            f"train.global_batch={train.global_batch} is not a multiple of "
             f"parallel.dp={layout.dp} x train.micro_batch={micro}"
         )
     elif given.vp > 1 and train.global_batch // (layout.dp * micro) % layout.pp:
         yield f"parallel.vp={given.vp} needs a multiple of parallel.pp={layout.pp} micro-batches"
     if layout.cp > 1 and train.seq_len % (2 * layout.cp):
-        yield f"train.seq_len={train.seq_len} is no multiple of 2 x parallel.cp={layout.cp}"
+        yield f"train.seq_len={train.seq_len} is not a multiple of 2 x parallel.cp={layout.cp}"
     if is_sequence_parallel(model, profile, layout):
         if layout.tp == 1:
             yield "parallel.sequence needs parallel.tp above 1"
         elif train.seq_len % (layout.tp * layout.cp):
-            yield f"train.seq_len={train.seq_len} is no multiple of parallel.tp x parallel.cp"
+            yield f"train.seq_len={train.seq_len} is not a multiple of parallel.tp x parallel.cp"
     elif layout.tp > 1 and model.num_moe_experts:
         yield "a mixture of experts under parallel.tp needs parallel.sequence"
     if layout.pp > 1:

@@ -68,7 +68,7 @@ def override_problems(model: Architecture, overrides: Mapping[str, Any]) -> Iter
         elif name in _UNSUPPORTED:
             yield f"megatron.{name} cannot be set: {_UNSUPPORTED[name]}"
         elif known[name] in _TYPES and type(value) not in _TYPES[known[name]]:
-            yield f"megatron.{name}={value!r} is no {known[name]}"
+            yield f"megatron.{name}={value!r} is not a valid {known[name]}"
         elif (name in architecture and value != getattr(model, name)) or _is_foreign(name, value):
             yield f"megatron.{name} changes what the model computes, which its config.json decides"
 

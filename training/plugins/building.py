@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import ConcatDataset
 
 from ...profiles.settings import Profile
-from ..backends.seeding import seed_all
 from ..data.sampler import Samples
-from .faults import ConfigFault, DataFault, ModelFault, blaming
+from ..data.seeding import seed_all
+from ..faults import ConfigFault, DataFault, ModelFault, blaming
 from .registry import classes_of
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .faults import DataFault, ModelFault
+from ..faults import DataFault, ModelFault
 
 MODEL_METHODS = ("from_pretrained", "_from_config", "forward")
 DATASET_METHODS = ("__len__", "__getitem__", "collate_fn")

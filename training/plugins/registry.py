@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...profiles.settings import Profile
+from ..faults import ConfigFault, DataFault, Fault, ModelFault, blaming
 from .contracts import DATASET_METHODS, MODEL_METHODS
-from .faults import ConfigFault, DataFault, Fault, ModelFault, blaming
 from .importing import import_file
 
 

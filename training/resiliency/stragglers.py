@@ -15,7 +15,7 @@ from functools import wraps
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ...profiles.training import NVRxStragglerDetectionConfig
+from ...profiles.cluster import NVRxStragglerDetectionConfig
 from ..events import RankScore, StragglerReport
 
 if TYPE_CHECKING:

@@ -53,7 +53,7 @@ def _manifest(subject: Subject) -> Iterator[dict[str, Any]]:
     fates |= dict.fromkeys(plan.carried, "carried")
     for name, info in source.store.tensors.items():
         yield _row("source", name, fates.get(name, ""), info, read[name])
-    for name in source.dropped:
+    for name in plan.dropped:
         yield _row("source", name, "dropped")
     for key, tensor in found.tensors.items():
         fate = "moved" if key in plan.megatron else "alias"

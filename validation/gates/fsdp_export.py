@@ -1,26 +1,30 @@
 """The `export` gate under FSDP2: the exported files, loaded again, are the trained model."""
 
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from ...training.backends.fsdp2.building import device, fields_of, model_of
+from ...common.device import device
+from ...training.backends.fsdp2.building import model_of
 from ...training.backends.fsdp2.causal import CausalLM
 from ...training.backends.fsdp2.exporting import WEIGHTS, export_dtype, gathered
+from ...training.backends.fsdp2.learner import first_loss
 from ...training.backends.fsdp2.saving import SAVED_LOSS, SavedLoss
-from ...training.backends.seeding import seed_all
 from ...training.job import Job
-from ...training.plugins.contracts import output_of, unwrapped
-from ...training.rank import feeds_of
+from ...training.objectives import objective_of
+from ...training.plugins.contracts import unwrapped
 from ..evidence import FailedCase, Findings, Location, judged
 
 # Relative to the loss, or to 1 if that is smaller. Half precision has about two digits.
 _FULL_LIMIT, _HALF_LIMIT = 1e-4, 2e-2
 
 
-def check_export(job: Job, iteration: Path, exported: Path, recheck_command: str) -> Findings:
-    """Compare each tensor with the iteration's, and the loss with that of the sharded model."""
+def check_export(
+    job: Job, iteration: Path, exported: Path, recheck_command: str, adapter: Path | None = None
+) -> Findings:
+    """Compare each tensor with the iteration's, and each loss with that of the sharded model."""
 
     def case(symptom: str, tensor: str | None = None) -> FailedCase:
         return FailedCase(
@@ -42,19 +46,26 @@ def check_export(job: Job, iteration: Path, exported: Path, recheck_command: str
     ]
     cases = [case(f"the exported {name} is not the trained one", name) for name in differing]
 
-    saved_loss = SavedLoss.model_validate_json((iteration / SAVED_LOSS).read_bytes())
-    fields = fields_of(feeds_of(job)[0].at(1), slice(saved_loss.rows))
-    seed_all(job.profile.train.seed)
-    with torch.no_grad():
-        loss = output_of(model.to(device()).eval()(**fields)).loss.item()
-    error = abs(loss - saved_loss.loss) / max(1, abs(saved_loss.loss))
+    saved = SavedLoss.model_validate_json((iteration / SAVED_LOSS).read_bytes())
     exact = dtype == torch.float32 and job.profile.train.precision == "fp32"
-    limit = _FULL_LIMIT if exact else _HALF_LIMIT
-    if not error <= limit:
-        cases.append(case(f"the export's loss is {loss:.6g}, and the ranks' {saved_loss.loss:.6g}"))
-    metrics = {"loss_error": error, "differing_tensors": len(differing), "tensors": len(trained)}
+    limit, objective = _FULL_LIMIT if exact else _HALF_LIMIT, objective_of(job)
+    errors: dict[str, float] = {}
+
+    @torch.no_grad()
+    def compare(metric: str, what: str, loaded: nn.Module) -> None:
+        loss = first_loss(job, objective, loaded.to(device()).eval(), saved.rows)
+        errors[metric] = abs(loss - saved.loss) / max(1, abs(saved.loss))
+        if not errors[metric] <= limit:
+            cases.append(case(f"the {what}'s loss is {loss:.6g}, and the ranks' {saved.loss:.6g}"))
+
+    compare("loss_error", "export", model)
+    metrics = {"differing_tensors": len(differing), "tensors": len(trained)}
+    del model, found, trained
+    if adapter:
+        compare("adapter_loss_error", "adapter", _with_adapter(job, adapter))
     rounded = f"the fp32 master weights are rounded to {str(dtype).removeprefix('torch.')}"
-    gate = judged("export", cases, metrics, {"loss_error": limit, "differing_tensors": 0})
+    limits = dict.fromkeys(errors, limit) | {"differing_tensors": 0}
+    gate = judged("export", cases, errors | metrics, limits)
     return gate + Findings(lossy_steps=[] if dtype == torch.float32 else [rounded])
 
 
@@ -63,4 +74,12 @@ def _reloaded(job: Job, exported: Path) -> nn.Module:
         return CausalLM.from_pretrained(exported)
     model = model_of(job)
     unwrapped(model).load_state_dict(torch.load(exported / WEIGHTS, weights_only=True))
+    return model
+
+
+def _with_adapter(job: Job, adapter: Path) -> nn.Module:
+    import peft
+
+    model = CausalLM.from_pretrained(job.checkpoint)
+    model.model = cast("Any", peft.PeftModel).from_pretrained(model.model, adapter)
     return model

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from ...bridge.hf.source import text_name
+from ...bridge.components import LANGUAGE
 from ...bridge.model.live import stream_live
 from ..evidence import Findings, judged, skipped, within
 from ..models import memory
@@ -85,19 +85,19 @@ def _reference_gradients(
     subject: Subject, batch: Expectation
 ) -> tuple[dict[str, _Expected], dict[str, None]]:
     """Return each weight's gradient with its noise, and the names of all the model's tensors."""
-    rename = text_name if subject.source.config.text_only else str
+    rename = LANGUAGE.own_name if subject.source.config.text_only else str
     with open_reference(subject) as reference:
         model = reference.model
         weights = {new: p for name, p in model.named_parameters() if (new := rename(name))}
         names = dict.fromkeys(filter(None, map(rename, model.state_dict())))
         model.requires_grad_(True)
-        plain, twin = reference.run_with_twins(batch)
+        plain, nudged = reference.run_with_noise_baseline(batch)
         derive = partial(torch.autograd.grad, inputs=[*weights.values()], materialize_grads=True)
         gradients = derive(_loss(plain, batch), retain_graph=True)
-        twins = derive(_loss(twin, batch))
-        pairs = zip(weights, gradients, twins, strict=True)
+        noisy = derive(_loss(nudged, batch))
+        pairs = zip(weights, gradients, noisy, strict=True)
         expected = {name: _Expected(a.cpu(), _rms(a - b)) for name, a, b in pairs}
-        del model, weights, derive, plain, twin, twins, pairs
+        del model, weights, derive, plain, nudged, noisy, pairs
     return expected, names
 
 

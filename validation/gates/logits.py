@@ -122,7 +122,7 @@ def check(
     with torch.no_grad():
         with open_reference(subject) as reference:
             for expected in batches:
-                reference.run_with_twins(expected)
+                reference.run_with_noise_baseline(expected)
         with open_megatron_model(subject) as megatron:
             for expected in batches:
                 comparison.add(expected, megatron.run_beside(expected, comparison.routing)[1])

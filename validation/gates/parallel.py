@@ -34,7 +34,7 @@ def check(subject: Subject) -> Findings:
     unit = 2 * layout.cp * layout.tp
     expected = Expectation([probe.shortened(len(probe.ids) // unit * unit)])
     with torch.no_grad(), open_reference(subject) as reference:
-        reference.run_with_twins(expected)
+        reference.run_with_noise_baseline(expected)
     # It stays if the ranks fail, because the error points to their log.
     workspace = Path(tempfile.mkdtemp(prefix="megaferry-parallel-"))
     sharded.write_job(workspace, subject, layout, expected)

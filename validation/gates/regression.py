@@ -109,7 +109,7 @@ def _costs(run: Measured, good: Sequence[Measured], allowed: Tolerances) -> Iter
     usual = statistics.median(speeds)
     limit = max(allowed.speed, _SIGMAS * statistics.pstdev(speeds) / usual)
     words = f"{run.speed:,.1f} tokens/s, against {usual:,.1f}"
-    # However noisy they were, half the slowest good run's speed is no noise.
+    # However noisy they were, half the slowest good run's speed is not noise.
     limit = min(limit, max(allowed.speed, 1 - min(speeds) / 2 / usual))
     yield _Comparison("slowdown", 1 - run.speed / usual, limit, "environment", words)
 

@@ -11,7 +11,6 @@ from ...bridge.convert.shards import default_workers
 from ...bridge.formats.chunks import ChunkStore
 from ...bridge.formats.files import DamagedError
 from ...bridge.megatron.checkpoint import contradicting
-from ...bridge.megatron.weights import ROUTER_BIAS
 from ...bridge.plan import View
 from ...bridge.tensors import DTYPES, PRECISIONS, TensorInfo, bits, blocks, read
 from ..causes import confirmed_cause
@@ -64,9 +63,7 @@ def check(subject: Subject) -> Findings:
 def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
     store, plan, rounding = subject.source.store, subject.source.plan, subject.profile.convert.dtype
     rounded = (
-        rounding
-        and name in plan.hf_shapes
-        and not plan.to_hf.sources(name)[0].endswith(ROUTER_BIAS)
+        rounding and name in plan.hf_shapes and plan.to_hf.sources(name)[0] not in plan.fp32_keys
     )
     elements, largest = 0, 0.0
     for box in blocks(store.tensors[name]):

@@ -13,11 +13,12 @@ import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from torch import Tensor, nn
 
-from ...bridge.megatron.weights import ROUTER_BIAS
-from ...bridge.model.build import build_chunks, device, single_rank, transformer_config
+from ...bridge.model.build import build_chunks, single_rank, transformer_config
 from ...bridge.model.live import fill_from_store
 from ...bridge.model.loading import Loader, sharded_tensors
+from ...bridge.plan import Plan
 from ...bridge.tensors import PRECISIONS
+from ...common.device import device
 from ...common.errors import InputError
 from ...common.extensions import engine_problem
 from ..subject import Subject
@@ -109,16 +110,16 @@ def fillable(subject: Subject, chunks: Sequence[nn.Module]) -> tuple[list[Any], 
         loader = Loader(checkpoint, plan)
         slices, fill = loader.slices(chunks), loader.fill
     if rounding := subject.profile.convert.dtype:
-        return slices, partial(_fill_and_round, fill, getattr(torch, PRECISIONS[rounding]))
+        return slices, partial(_fill_and_round, fill, plan, getattr(torch, PRECISIONS[rounding]))
     return slices, fill
 
 
 @torch.no_grad()
-def _fill_and_round(fill: Fill, dtype: torch.dtype, slices: Sequence[Any]) -> None:
+def _fill_and_round(fill: Fill, plan: Plan, dtype: torch.dtype, slices: Sequence[Any]) -> None:
     """Repeat a declared cast, so that both sides have it whichever was written with it."""
     fill(slices)
     for piece in slices:
-        if not piece.key.endswith(ROUTER_BIAS):
+        if piece.key not in plan.fp32_keys:
             piece.data.copy_(piece.data.to(dtype))
 
 

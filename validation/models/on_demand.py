@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...bridge.model.build import device
+from ...common.device import device
 
 #: Loads some of a model's slices from its checkpoint.
 type Fill = Callable[[Sequence[Any]], None]

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from ...bridge.formats.quantized import BlockFP8
-from ...bridge.model.build import device
 from ...bridge.tensors import PRECISIONS
+from ...common.device import device
 from ...common.errors import InputError
 from ..subject import Subject
 from . import memory
@@ -63,10 +63,10 @@ class Reference:
         mask = torch.ones_like(ids)
         return self.model(ids, position_ids=positions, attention_mask=mask, use_cache=False).logits
 
-    def run_with_twins(self, expected: Expectation) -> Tensor:
-        """Run each probe beside a twin whose inputs are off by one rounding. Return all logits.
+    def run_with_noise_baseline(self, expected: Expectation) -> Tensor:
+        """Run each probe beside a copy whose inputs are off by one rounding. Return all logits.
 
-        From there on the twin rounds differently everywhere, so its distance is the noise that any
+        From there on the copy rounds differently everywhere, so its distance is the noise that any
         correct implementation shows.
         """
         with ExitStack() as hooks:
@@ -99,9 +99,9 @@ class Reference:
 
 def _keep(expected: Expectation, tap: Tap, output: Any) -> None:
     stream = output[0] if isinstance(output, tuple) else output
-    plain, twins = stream.detach().chunk(2)
+    plain, noisy = stream.detach().chunk(2)
     expected.trace.streams[tap] = plain.to("cpu", copy=True)
-    expected.noise[tap] = relative_error(twins, plain).cpu()
+    expected.noise[tap] = relative_error(noisy, plain).cpu()
 
 
 def _nudged(batch: Tensor) -> Tensor:
@@ -117,9 +117,9 @@ def _nudge_positions(_module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, A
 
 
 def _on_experts(expected: Expectation, layer: int, module: Any, args: Any) -> Any:
-    """Note the routes, try every expert once, and keep each twin on its probe's routes."""
+    """Note the routes, try every expert once, and keep each copy on its probe's routes."""
     tokens, chosen, weights = args
-    count, (plain, twins) = module.num_experts, chosen.chunk(2)
+    count, (plain, noisy) = module.num_experts, chosen.chunk(2)
     routes = torch.zeros(len(plain), count, dtype=torch.bool).scatter_(1, plain.cpu(), True)
     expected.trace.routes[layer] = routes.view(len(expected.probes), -1, count)
 
@@ -129,7 +129,7 @@ def _on_experts(expected: Expectation, layer: int, module: Any, args: Any) -> An
         outputs = module.forward(inputs, each[:, None], weights.new_ones(count, 1))
         expected.trace.experts[layer] = (inputs.cpu(), outputs.cpu())
 
-    strayed = (plain.sort().values != twins.sort().values).any(dim=-1, keepdim=True)
+    strayed = (plain.sort().values != noisy.sort().values).any(dim=-1, keepdim=True)
 
     def follow(values: Tensor) -> Tensor:
         first, second = values.chunk(2)

@@ -19,7 +19,8 @@ from ...bridge.hf.source import open_source
 from ...bridge.megatron.checkpoint import open_checkpoint
 from ...bridge.megatron.layouts import Layout, expert_tp
 from ...bridge.model.attention import own_positions
-from ...bridge.model.build import build_chunks, device, start_parallel_state
+from ...bridge.model.build import build_chunks, start_parallel_state
+from ...common.device import device
 from ...profiles.settings import Profile
 from ...training.launch.process import as_rank
 from ..subject import Subject

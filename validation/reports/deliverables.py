@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from ...common.atomic import write_file, writing
 from ..evidence import FORMAT, Evidence, Findings
-from ..port_record import Claim, Port
+from ..port_record import Claim, PortRecord
 from .rendering import render
 
 SUMMARY = "migration_report.md"
@@ -46,7 +46,7 @@ def write_deliverables(findings: Findings, name: str, folder: Path) -> list[Path
     return [folder / Path(file).parts[0] for file in contents]
 
 
-def _contents(findings: Findings, port: Port, name: str) -> Iterator[tuple[str, str]]:
+def _contents(findings: Findings, port: PortRecord, name: str) -> Iterator[tuple[str, str]]:
     def page(file: str, **values: object) -> tuple[str, str]:
         return file, render(
             f"port/{Path(file).name}", name=name, port=port, evidence=findings, **values
@@ -100,7 +100,7 @@ def _contracts(claims: Sequence[Claim]) -> list[dict[str, Any]]:
     ]
 
 
-def _actions(evidence: Evidence, port: Port) -> list[dict[str, str]]:
+def _actions(evidence: Evidence, port: PortRecord) -> list[dict[str, str]]:
     if evidence.verdict == "passed" and port.train_command:
         action = "Set train.steps and the batch for a real run, and train."
         return [{"owner": "config", "action": action, "command": port.train_command}]

@@ -34,7 +34,7 @@ def _as_markdown(value: object) -> str:
         return value
     text = re.sub(r"\s+", " ", printable(value))
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    # An underscore between letters is no emphasis, and names are full of those.
+    # An underscore between letters is not emphasis, and names are full of those.
     return re.sub(r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
 
 

@@ -1,146 +1,231 @@
-"""Training steps through torch's FSDP2."""
+"""Check the settings of an FSDP2 job and lay it out, before any rank starts."""
 
-# torch.distributed is loosely typed.
-# pyright: reportUnknownMemberType=false
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast, override
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
-
-from ...data.batches import Batch
-from ...data.sampler import Draw
+from ....bridge.convert.importing import TRACKER
+from ....bridge.hf import hub
+from ....bridge.megatron.layouts import Layout
+from ....common.errors import InputError, listed
+from ....common.fingerprints import sampled_digest, stamp
+from ....profiles.section import Needs
+from ....profiles.settings import Profile
+from ...data.sources import Prepared, prepare_data
+from ...faults import ConfigFault
 from ...job import Job
-from ...plugins.contracts import Output, check_fields
-from ..base import Feed
-from ..checkpoints import Progress
-from ..seeding import seed_all
-from .building import device, fields_of, model_of, rows_in
-from .optimizer import Optimizer
-from .saving import SavedLoss, Saver
-from .sharding import shard
+from ...launch.isolated import isolated
+from ...planning.checks import common_problems, with_seq_len
+from ...planning.layout import gpus_per_node, micro_batch
+from ...planning.start import Vocabulary
+from ..base import Backend, Inputs, Start, required
+
+if TYPE_CHECKING:
+    from ...objectives.base import Objective
+    from ..learner import Learner
 
 
-class FsdpBackend:
-    """One rank's shard of a model and of its optimizer, as they are after `steps_done` steps.
+class Fsdp2(Backend):
+    """Starts from a Hugging Face model's own files, or from a plugin's."""
 
-    Args:
-        job: The job.
-        steps_done: The iteration to resume from, or 0.
-        batches: Each iteration records its loss on the first of them.
-    """
+    @override
+    def check(self, model: str | None, profile: Profile) -> Start:
+        if uses_plugins(profile):
+            return self._check_plugins(model, profile)
+        if (Path(model := required(model)).expanduser() / TRACKER).exists():
+            raise InputError(
+                f"{model} is a checkpoint, and train.backend=fsdp2 needs a Hugging Face model",
+                "Give the hf/ folder of its run, or what `megaferry export` makes of it.",
+            )
+        location = hub.locate(model)
+        present = location.revision or hub.has_weights(location.folder)
+        if profile.train.init == "pretrained" and not present:
+            raise InputError(f"{model} has no weights", "train.init=random starts from its config.")
+        hub.download(location, weights=False)
+        inputs = self.inputs(location.folder, profile)
+        files = location.revision or stamp(filter(Path.is_file, location.folder.iterdir()))
+        return Start(location.name, location, inputs.profile, files, inputs.data_digest)
 
-    def __init__(self, job: Job, steps_done: int, batches: Feed[Any]) -> None:
-        self.job, self._first_batch = job, batches.at(1)
-        self.model: Any = model_of(job)
-        weights = sum(parameter.numel() for parameter in self.model.parameters())
-        self.flops_per_token = 6.0 * weights
-        shard(self.model, job.profile)
-        self._optimizer = Optimizer(self.model, job.profile)
-        self._saver = Saver(job, self.model, self._optimizer.adam)
-        if steps_done:
-            self._saver.load(steps_done)
+    def _check_plugins(self, model: str | None, profile: Profile) -> Start:
+        if model:
+            raise InputError(
+                f"these settings name a plugin's model, so {model} would not be trained",
+                "Leave it out. model.model_path gives the plugin other weights.",
+            )
+        profile, _ = checked_plugin_settings(profile, Path.cwd())
+        name, path = profile.model.model_id, profile.model.model_path
+        assert name
+        assert path
+        with tempfile.TemporaryDirectory(prefix="megaferry-") as folder:
+            isolated(partial(_import_plugins, profile.model_dump_json()), Path(folder)).result()
+        files, data = sampled_digest([path, *plugin_files(profile)]), _dataset_digest(profile)
+        return Start(name, path, profile, files, data, profile.data.dataset_param.dataset_path)
 
-    def step(self, batch: Batch | Draw, step: int) -> tuple[float, dict[str, float]]:
-        """Train on a global batch. Return its mean loss, and other metrics."""
-        loss, balancing = self.differentiate(batch, step)
-        return loss, self._optimizer.step(step) | (
-            {"balancing_loss": balancing} if balancing else {}
-        )
+    @override
+    def inputs(self, start: Path, profile: Profile) -> Inputs:
+        start = start.expanduser().resolve()
+        if uses_plugins(profile):
+            profile, layout = checked_plugin_settings(profile, Path.cwd())
+            digests = sampled_digest([start]), _dataset_digest(profile)
+            no_tokens = Prepared(training=[], validation=[], counts=[])
+            return Inputs(start, profile, layout, None, no_tokens, *digests)
+        layout, config = _checked_layout(profile, ()), _causal_config(start, profile)
+        longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
+        profile = with_seq_len(profile, longest)
+        if longest and profile.train.seq_len > longest:
+            raise InputError(
+                f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}", "Lower it."
+            )
+        assets = {
+            path.relative_to(start).as_posix(): path.read_bytes() for path in hub.assets(start)
+        }
+        words = Vocabulary(assets, config.vocab_size, profile)
+        data = prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
+        globs = () if profile.train.init == "random" else ("*.safetensors", "*.bin")
+        read = [start / hub.CONFIG, *(file for glob in globs for file in sorted(start.glob(glob)))]
+        return Inputs(start, profile, layout, words, data, sampled_digest(read), data.digest())
 
-    def differentiate(self, batch: Batch | Draw, step: int) -> tuple[float, float]:
-        """Leave the gradient of a global batch's loss. Return that loss, and the balancing loss."""
-        sums, parts = _Sums(), list(self._own_rows())
-        for rows in parts:
-            self.model.set_requires_all_reduce(rows is parts[-1])
-            fields = fields_of(batch, rows)
-            seed_forward(self.job, step, rows)
-            sums.add(self._forward(fields), rows.stop - rows.start).backward()
-        loss, balancing, divisor = sums.over_ranks()
-        # Only now is it known by how many items to divide. FSDP2 has divided by the ranks.
-        self._optimizer.finish_gradients(dist.get_world_size() / divisor)
-        return loss, balancing
+    @override
+    def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
+        from .learner import Fsdp2Learner
 
-    def evaluate(self, batches: Iterable[Batch | Draw]) -> float:
-        """Return the mean loss over all the items of these batches."""
-        sums = _Sums()
-        with self._at_rest():
-            for batch in batches:
-                for rows in self._own_rows():
-                    count = len(range(rows_in(batch))[rows])
-                    # A rank with no rows left must still gather the weights with the others.
-                    output = self._forward(fields_of(batch, rows if count else slice(1)))
-                    if count:
-                        sums.add(output, count)
-        return sums.over_ranks()[0]
+        return Fsdp2Learner(job, objective, steps_done)
 
-    def save(self, progress: Progress) -> None:
-        """Save an iteration, which appears under its name only when it is complete."""
-        rows = self.job.micro_batch
-        with self._at_rest():
-            fields = fields_of(self._first_batch, slice(rows))
-            seed_all(self.job.profile.train.seed)
-            loss = self._forward(fields).loss.item()
-        self._saver.write(progress, SavedLoss(rows=rows, loss=loss))
+    @override
+    def export(self, job: Job, iteration: Path, destination: Path) -> None:
+        from .exporting import export
 
-    def finish_saving(self, *, wait: bool = True) -> None:
-        """Raise the error of a save in the background, after waiting for it or if it has ended."""
-        self._saver.finish(wait=wait)
-
-    def _own_rows(self) -> Iterator[slice]:
-        share = self.job.profile.train.global_batch // self.job.layout.dp
-        size = self.job.micro_batch
-        for first in range(dist.get_rank() * share, (dist.get_rank() + 1) * share, size):
-            yield slice(first, first + size)
-
-    def _forward(self, fields: Any) -> Output:
-        check_fields(self.model, fields)
-        return self.model(**fields)
-
-    @contextmanager
-    def _at_rest(self) -> Generator[None]:
-        """Turn dropout off, and give all ranks the first one's running statistics, as DDP does."""
-        for buffer in self.model.buffers():
-            dist.broadcast(shared := buffer.contiguous(), 0)
-            if shared is not buffer:
-                buffer.copy_(shared)
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        with torch.no_grad():
-            yield
-        # Without a backward pass, the root's parameters would stay gathered.
-        self.model.reshard()
-        for module, training in modes:
-            module.training = training
+        export(job, iteration, destination)
 
 
-def seed_forward(job: Job, step: int, rows: slice) -> None:
-    """Make a micro-batch's dropout follow from its rows, whichever rank it falls to."""
-    seed_all(job.profile.train.seed, step, rows.start, 0)
+BACKEND = Fsdp2()
 
 
-class _Sums:
-    """Adds up the losses of micro-batches, each weighted by the items that it is the mean of."""
+def uses_plugins(profile: Profile) -> bool:
+    """Tell whether a profile names its own model and dataset."""
+    named = (
+        profile.model.model_id or profile.data.dataset_param.dataset_type or profile.train.plugin
+    )
+    return profile.train.backend == "fsdp2" and bool(named)
 
-    def __init__(self) -> None:
-        self._sums = torch.zeros(3, dtype=torch.float64, device=device())
 
-    def add(self, output: Output, samples: int) -> Tensor:
-        """Count a micro-batch, and return its share of what is minimized."""
-        items = torch.as_tensor(samples if output.items is None else output.items).to(device())
-        weight = torch.ones_like(items) if output.summed else items
-        balancing = 0 if output.balancing is None else output.balancing.float()
-        # The mean of no items is not a number.
-        loss = torch.where(weight > 0, output.loss.float(), 0)
-        terms = (loss.double() * weight, balancing * weight, items * (not output.summed))
-        self._sums += torch.stack([term.detach().double() for term in terms])
-        return (loss + balancing) * weight
+def checked_plugin_settings(profile: Profile, base: Path) -> tuple[Profile, Layout]:
+    """Check the settings of plugins, and make their paths absolute, starting at `base`."""
+    profile = _absolute(profile, base)
+    return profile, _checked_layout(profile, _plugin_problems(profile))
 
-    def over_ranks(self) -> tuple[float, float, float]:
-        """Return the loss, the balancing loss, and what their sums were divided by."""
-        dist.all_reduce(self._sums)
-        loss, balancing, items = (float(value) for value in self._sums)
-        return loss / (items or 1), balancing / (items or 1), items or 1
+
+def _dataset_digest(profile: Profile) -> str:
+    given = profile.data.dataset_param
+    images = [given.image_root] if given.image_root else []
+    return sampled_digest(given.dataset_path) + sampled_digest(images, most=0)[:8]
+
+
+def _import_plugins(profile: str) -> None:
+    from ...plugins.registry import classes_of
+
+    classes_of(Profile.model_validate_json(profile))
+
+
+def _causal_config(folder: Path, profile: Profile) -> Any:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    remedy = "`megaferry port` takes a model that has code of its own; see docs/porting.md."
+    try:
+        config = cast("Any", AutoConfig).from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"transformers cannot read {folder / hub.CONFIG}: {reason}", remedy
+        ) from error
+    encoder = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or encoder or config.is_encoder_decoder:
+        raise InputError(f"this {config.model_type} is not a causal language model", remedy)
+    if getattr(config, "quantization_config", None):
+        raise InputError("quantized weights cannot be trained", "Give the unquantized model.")
+    if profile.train.adapts:
+        from .lora import check_targets
+
+        check_targets(config, profile)
+    return config.get_text_config()
+
+
+def _checked_layout(profile: Profile, others: Iterable[str]) -> Layout:
+    train, replicas = profile.train, profile.fsdp.replicas
+    gpus = gpus_per_node(profile) * profile.machine.nodes
+    fitting = (
+        dp
+        for dp in range(gpus or max(2, replicas, profile.machine.nodes), 0, -1)
+        if train.global_batch % (dp * (train.micro_batch or 1)) == 0 and dp % replicas == 0
+    )
+    layout = Layout(dp=profile.parallel.dp or next(fitting, replicas))
+    micro = micro_batch(profile, layout)
+    lacking = [Needs.MEGATRON, Needs.TOKENS if uses_plugins(profile) else Needs.PLUGIN]
+    refused = {
+        f"train.global_batch={train.global_batch} is not a multiple of parallel.dp={layout.dp} x "
+        f"train.micro_batch={micro}": train.global_batch % (layout.dp * micro),
+        f"fsdp.replicas={replicas} does not divide parallel.dp={layout.dp}": layout.dp % replicas,
+        f"parallel.dp={layout.dp} needs as many GPUs, and there are {gpus}": 0 < gpus < layout.dp,
+        "train.precision=fp8 needs train.backend=megatron": train.precision == "fp8",
+        "parallel.recompute is none or full here": profile.parallel.recompute == "selective",
+    }
+    problems = [
+        *(problem for problem, found in refused.items() if found),
+        *others,
+        *common_problems(profile, layout, lacking),
+    ]
+    if problems:
+        raise ConfigFault(listed("bad training settings", problems), "Change them with --set.")
+    return layout
+
+
+def _plugin_problems(profile: Profile) -> Iterator[str]:
+    model, data = profile.model, profile.data.dataset_param
+    needed = {
+        "train.plugin": profile.train.plugin,
+        "model.model_id": model.model_id,
+        "model.model_path": model.model_path,
+        "data.dataset_param.dataset_type": data.dataset_type,
+        "data.dataset_param.dataset_path": data.dataset_path,
+    }
+    yield from (f"{key} is missing" for key, value in needed.items() if not value)
+    paths = [
+        ("model.model_path", model.model_path),
+        ("data.dataset_param.image_root", data.image_root),
+        *(("data.dataset_param.dataset_path", path) for path in data.dataset_path),
+        *(("train.plugin", path) for path in plugin_files(profile)),
+    ]
+    yield from (
+        f"{key}: {path} does not exist" for key, path in paths if path and not path.exists()
+    )
+    if profile.data.validation:
+        yield "data.validation is for tokens; a plugin's dataset takes data.validation_fraction"
+
+
+def plugin_files(profile: Profile) -> list[Path]:
+    """List the entries of `train.plugin` that are files."""
+    return [Path(name) for name in profile.train.plugin if name.endswith(".py")]
+
+
+def _absolute(profile: Profile, base: Path) -> Profile:
+    """Return the settings as they mean the same in any working directory."""
+
+    def whole(path: Path | None) -> Path | None:
+        return path and base / path.expanduser()
+
+    given = profile.data.dataset_param
+    paths = {
+        "dataset_path": (*map(whole, given.dataset_path),),
+        "image_root": whole(given.image_root),
+    }
+    plugins = [str(whole(Path(n))) if n.endswith(".py") else n for n in profile.train.plugin]
+    changes = {
+        "model": {"model_path": whole(profile.model.model_path)},
+        "train": {"plugin": tuple(plugins)},
+        "data": {"dataset_param": given.model_copy(update=paths)},
+    }
+    return profile.model_copy(
+        update={name: getattr(profile, name).model_copy(update=to) for name, to in changes.items()}
+    )

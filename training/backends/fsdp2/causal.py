@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from ....common.errors import listed
+from ....profiles.settings import Profile
+from ....profiles.training import Train
 from ...data.batches import IGNORED
-from ...plugins.contracts import Output, Wrapper
-from ...plugins.faults import ModelFault, blaming
+from ...faults import ModelFault, blaming
+from ...objectives.base import TokenLosses
+from ...planning.costs import training_flops
+from ...plugins.contracts import Wrapper
 
 _REMEDY = "Check that config.json and the weights belong together, and are complete."
 
@@ -33,6 +37,8 @@ class CausalLM(Wrapper):
             # transformers 5.17 picks torch's fused attention, which leaves the cap out in silence.
             model.set_attn_implementation("eager")
         self._takes_packs = _keeps_samples_apart(model)
+        #: The arguments of peft's config, once it has adapters.
+        self.adapter_config: dict[str, Any] = {}
 
     @classmethod
     def from_pretrained(cls, path: Path, **extra: Any) -> Self:
@@ -63,22 +69,46 @@ class CausalLM(Wrapper):
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight[added] = table.weight[known].mean(dim=0)
 
-    def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor) -> Output:
-        """Return the mean loss over the labels that count."""
+    def add_adapters(self, profile: Profile) -> None:
+        """Freeze the model, and give it adapters to train."""
+        from .lora import with_adapters
+
+        self.model, self.adapter_config = with_adapters(self.model, profile)
+
+    def flops_per_token(self, train: Train) -> float:
+        """Count the operations of training on one token."""
+        model: Any = self.model
+        config, table = model.config.get_text_config(), model.get_input_embeddings().weight
+        tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+        weights = table.numel() * (model.get_output_embeddings().weight is table)
+        for name, weight in model.named_parameters():
+            if id(weight) not in tables and ".lora_" not in name:
+                # Each routed expert has one entry of the first axis, and a token passes a few.
+                chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
+                weights += weight.numel() * (chosen / len(weight) if chosen else 1)
+        heads = getattr(config, "num_attention_heads", 0)
+        size = getattr(config, "head_dim", None) or config.hidden_size / max(1, heads)
+        width = getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)
+        return training_flops(weights, config.num_hidden_layers * heads * width, train)
+
+    def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor) -> TokenLosses:
+        """Return the loss of each label."""
         options: dict[str, Any] = {"output_router_logits": True} if self._balancing else {}
+        real = None
         if self._takes_packs:
             options["position_ids"] = positions
         else:
             starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
-            inputs, labels = (
+            inputs, labels, real = (
                 pad_sequence(list(packs.flatten().tensor_split(starts)), True, padding)
-                for packs, padding in ((inputs, 0), (labels, IGNORED))
+                for packs, padding in ((inputs, 0), (labels, IGNORED), (positions >= 0, 0))
             )
         result = self.model(input_ids=inputs, use_cache=False, **options)
-        logits, items = result.logits.flatten(end_dim=1).float(), (labels != IGNORED).sum()
-        loss = cross_entropy(logits, labels.flatten(), reduction="sum") / items.clamp(min=1)
+        logits = result.logits.flatten(end_dim=1).float()
+        losses = cross_entropy(logits, labels.flatten(), reduction="none")
+        losses = losses if real is None else losses[real.flatten()]
         balancing = self._balancing * result.aux_loss if self._balancing else None
-        return Output(loss, items, balancing=balancing)
+        return TokenLosses(losses.view_as(positions), balancing)
 
 
 @torch.no_grad()

@@ -23,11 +23,13 @@ WEIGHTS = "model.pt"
 
 
 def gathered(job: Job, iteration: Path) -> nn.Module:
-    """Build the whole model in this process, with an iteration's weights."""
-    model = model_of(job)
+    """Build the whole model in this process, with an iteration's weights and merged adapters."""
+    model: Any = model_of(job)
     state = {"model": model.state_dict()}
     read_into(state, iteration)
     model.load_state_dict(state["model"])
+    if job.profile.train.adapts:
+        model.model = model.model.merge_and_unload()
     return model
 
 

@@ -63,20 +63,18 @@ class Saver:
             optim_state_dict=state["optimizer"],
         )
 
-    def write(self, progress: Progress, saved_loss: SavedLoss) -> None:
-        """Save an iteration, or with `train.background_save` copy it and start to."""
-        job = self._job
-        self.finish(wait=True)
-        if dist.get_rank() == 0:
-            with writing(job.output):
-                checkpoints.begin(job, progress.step)
-        dist.barrier()
+    def write(self, progress: Progress, files: dict[str, bytes]) -> None:
+        """Save an iteration with some small files, or with `train.background_save` start to."""
+        job, state = self._job, self._state()
+        if job.profile.train.adapts:
+            from .lora import by_peft_name
+
+            state |= by_peft_name(state["model"])
         save: Any = dcp.async_save if job.profile.train.background_save else dcp.save
         folder = checkpoints.unfinished(job, progress.step)
         with _reporting(job.output):
-            written = save(self._state(), checkpoint_id=folder, process_group=self._group)
-        files = {SAVED_LOSS: saved_loss.model_dump_json().encode()}
-        commit = partial(checkpoints.commit, job, progress.model_copy(deep=True), files)
+            written = save(state, checkpoint_id=folder, process_group=self._group)
+        commit = partial(checkpoints.commit, job, progress, files)
         self._pending = written if job.profile.train.background_save else None, commit
         self.finish(wait=False)
 

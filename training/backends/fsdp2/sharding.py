@@ -17,14 +17,15 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
+from ....common.device import device
 from ....profiles.settings import Profile
+from ...faults import ModelFault
+from ...objectives.base import TokenLosses
 from ...plugins.contracts import output_of
-from ...plugins.faults import ModelFault
-from .building import device
 
 
 def shard(model: nn.Module, profile: Profile) -> None:
-    """Shard a model in place. From then on it returns an `Output`."""
+    """Shard a model in place. From then on it returns a tuple, such as an `Output`."""
     _check_same_on_all_ranks(model)
     replicas, ranks = profile.fsdp.replicas, dist.get_world_size()
     sizes = {"replicate": replicas} if replicas > 1 else {}
@@ -56,8 +57,12 @@ def shard(model: nn.Module, profile: Profile) -> None:
             model.set_submodule(name, block := checkpoint_wrapper(block))
         make_unit(block, reshard_after_forward=profile.fsdp.reshard_after_forward)
     # Before FSDP2's own hook, which finds tensors in a tuple but not in just any object.
-    model.register_forward_hook(lambda _model, _arguments, result: output_of(result))
+    model.register_forward_hook(_as_tuple)
     make_unit(model)
+
+
+def _as_tuple(_model: nn.Module, _arguments: object, result: object) -> object:
+    return result if isinstance(result, TokenLosses) else output_of(result)
 
 
 def _give_gradients_to_all(unit: nn.Module, _arguments: object, result: object) -> None:

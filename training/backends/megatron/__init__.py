@@ -1,7 +1,8 @@
-"""The Megatron-Core backend. Importing its modules imports Megatron-Core."""
+"""The Megatron-Core backend. All but `backend` import Megatron-Core.
 
-from ....common.extensions import hide_unusable
-
-__all__: list[str] = []
-
-hide_unusable()
+- `backend`: the checks before any rank starts
+- `learner`: a rank's steps, on a model from `building` with our settings as `configs`
+- `microbatches`: a rank's part of a batch
+- `lora`: adapters on parallel linears
+- `saving`: writing a rank's `shards` of the weights and of the optimizer's `state`
+"""

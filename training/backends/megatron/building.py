@@ -4,6 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
+import socket
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -12,11 +13,13 @@ import torch
 import torch.distributed as dist
 
 from ....bridge.architecture import Architecture
+from ....bridge.kinds.attention import Attention
 from ....bridge.model.build import build_chunks, transformer_config
 from ....common.errors import InputError
 from ....common.extensions import ENGINE, engine_problem, has_compiler, has_engine
 from ...events import Note, emit
-from ...job import Job, engine_setting
+from ...job import Job
+from ...planning.checks import engine_setting
 from . import configs
 
 
@@ -41,7 +44,7 @@ def build_model(model: Architecture, job: Job) -> Built:
     """Build the model, and tell the user of anything that makes it slower than they expect."""
     profile, engine = job.profile, _chooses_engine(job)
     if torch.cuda.is_available() and not has_compiler():
-        _note(job, "warning: Triton finds no C compiler, so its kernels are off; install gcc")
+        _note(job, "warning: Triton's kernels are off; install gcc and Python's headers")
     settings = configs.transformer_settings(model, profile, job.layout, engine=engine)
     try:
         config = transformer_config(model, getattr(torch, profile.train.dtype), settings)
@@ -68,16 +71,26 @@ def build_model(model: Architecture, job: Job) -> Built:
 def _chooses_engine(job: Job) -> bool:
     if job.profile.train.layers == "local":
         return False
-    if not (problem := engine_problem()):
+    # All ranks must choose alike, since the two kinds order their parameters differently.
+    reports = _from_all_ranks((socket.gethostname(), engine_problem(), has_engine()))
+    if not (lacking := [(node, problem) for node, problem, _ in reports if problem]):
         return True
+    problem = f"{lacking[0][1]} (on {lacking[0][0]})"
     if asked := engine_setting(job.profile):
         raise InputError(
             f"{asked} needs Transformer Engine, but {problem}",
             "`megaferry doctor` on that node says how to install it. The local layers need none.",
         )
-    if has_engine() and torch.cuda.is_available():
+    is_installed = any(installed for *_, installed in reports)
+    if len(lacking) < len(reports) or (is_installed and torch.cuda.is_available()):
         _note(job, f"warning: the layers are local, not Transformer Engine's, because {problem}")
     return False
+
+
+def _from_all_ranks[T](own: T) -> list[T]:
+    everyone = [own] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    return everyone
 
 
 def _chooses_engine_attention(model: Architecture, config: Any, job: Job) -> bool:
@@ -89,7 +102,7 @@ def _chooses_engine_attention(model: Architecture, config: Any, job: Job) -> boo
         lacking = None
     elif cut and model.window_size:
         lacking = "a sliding window under context parallelism"
-    elif not _has_fused_kernel(model, config, job):
+    elif not all(_from_all_ranks(_has_fused_kernel(model, config, job))):
         lacking = f"this model's attention in {job.profile.train.precision} on this GPU"
         if model.attn_logit_softcapping:
             lacking += " (a soft cap needs flash-attn)"
@@ -110,9 +123,7 @@ def _has_fused_kernel(model: Architecture, config: Any, job: Job) -> bool:
     """Ask Transformer Engine's own dispatch, for the layers with a window and those without."""
     dispatch: Any = import_module(f"{ENGINE}.pytorch.attention.dot_product_attention.utils")
     layout, packing, length = job.layout, job.profile.data.packing, job.profile.train.seq_len
-    keys = values = model.kv_channels
-    if model.multi_latent_attention:
-        keys, values = model.qk_head_dim + model.qk_pos_emb_head_dim, model.v_head_dim
+    keys, values = next(k for k in model.kinds() if isinstance(k, Attention)).head_sizes(model)
     windows = {model.window_size if model.has_window(n) else None for n in range(model.num_layers)}
     for window in windows:
         asked = dispatch.AttentionParams(

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from ....bridge.architecture import Architecture
 from ....bridge.megatron.layouts import Layout
@@ -106,21 +105,4 @@ def optimizer_config(train: Train, ddp: DistributedDataParallelConfig) -> Optimi
         params_dtype=getattr(torch, train.dtype),
         use_distributed_optimizer=ddp.use_distributed_optimizer,
         overlap_param_gather=ddp.overlap_param_gather,
-    )
-
-
-def scheduler(optimizer: Any, train: Train) -> OptimizerParamScheduler:
-    """Return a schedule on which every step learns: from above zero, and ending above `min_lr`."""
-    return OptimizerParamScheduler(
-        optimizer,
-        init_lr=0.0,
-        max_lr=train.lr,
-        min_lr=train.min_lr,
-        lr_warmup_steps=train.warmup_steps,
-        lr_decay_steps=max(train.steps, train.warmup_steps) + 1,
-        lr_decay_style=train.schedule,
-        start_wd=train.weight_decay,
-        end_wd=train.weight_decay,
-        wd_incr_steps=train.steps,
-        wd_incr_style="constant",
     )

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ....bridge.megatron.weights import Weight
 from ....profiles.training import Lora
-from ..adapters import PREFIX, Module
+from ..adapters import PREFIX, Module, initial_a
 
 #: By how a linear is cut, and whether the sequence is too.
 _EXCHANGES: dict[tuple[str, bool], Any] = {
@@ -50,8 +50,8 @@ class Adapter(nn.Module):
         self._here = [(row >= 0).nonzero().flatten().to(base.device) for row in found]
         self._there = [row[row >= 0].to(base.device) for row in found]
 
-        first = [torch.from_numpy(module.initial_a(lora.rank, seed)).to(base) for module in modules]
-        self.a = nn.ParameterList(first)
+        first = (initial_a(module.name, module.shape[1], lora.rank, seed) for module in modules)
+        self.a = nn.ParameterList(torch.from_numpy(drawn).to(base) for drawn in first)
         self.b = nn.ParameterList(base.new_zeros(m.shape[0], lora.rank) for m in modules)
         self.magnitudes = nn.ParameterList()
         # A gradient is a rank's share of the whole if the rank saw a share of either axis.

@@ -4,8 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state
@@ -13,16 +12,15 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from ....bridge.model.attention import own_positions
-from ....bridge.model.build import device
-from ...data.batches import IGNORED, Batch
+from ....common.device import device
+from ...data.batches import Batch
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    """The arguments of one forward pass, and which of its losses count."""
+class MicroBatch(NamedTuple):
+    """The arguments of one forward pass, and its labels with those that are `IGNORED`."""
 
     arguments: dict[str, Any]
-    counted: Tensor
+    labels: Tensor
 
 
 def micro_batches(batch: Batch, size: int, *, end_to_end: bool) -> list[MicroBatch]:
@@ -79,4 +77,4 @@ def _on_device(
         "attention_mask": mask,
         "packed_seq_params": packed,
     }
-    return MicroBatch(arguments, (labels != IGNORED).to(device()))
+    return MicroBatch(arguments, labels.to(device()))

@@ -4,9 +4,12 @@
 # pyright: reportUnknownMemberType=false
 
 import os
+import shutil
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -20,8 +23,12 @@ from ....bridge.convert.importing import index_files
 from ....bridge.formats import torch_dist, torch_file
 from ....bridge.formats.chunks import chunk_info, crc32
 from ....bridge.formats.torch_dist import Chunks, Span
+from ....bridge.megatron import record
+from ....bridge.megatron.checkpoint import Checkpoint
 from ....bridge.tensors import TensorInfo
 from ....common.atomic import write_file, writing
+from ...job import Job
+from ..checkpoints import Progress, commit, unfinished
 from .shards import Slice
 
 
@@ -109,3 +116,24 @@ def _joined(written: Iterable[Chunks]) -> Chunks:
         if not tiles((box for box, _ in placed), info.shape):
             raise RuntimeError(f"the ranks' slices of {key} leave gaps or overlap")
     return joined
+
+
+def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, bytes]) -> None:
+    """Commit an iteration, with all that its export needs."""
+    folder = unfinished(job, progress.step)
+    files = dict(files)
+    if start.record:
+        paths = (path for path in job.assets.rglob("*") if path.is_file())
+        assets = {path.relative_to(job.assets).as_posix(): path.read_bytes() for path in paths}
+        sums = {name: zlib.crc32(content) for name, content in assets.items()}
+        files |= {f"{record.ASSETS}/{name}": content for name, content in assets.items()}
+        files[record.RECORD] = replace(start.record, assets=sums, trained=True).to_bytes()
+    if start.carried:
+        shutil.copytree(start.folder / record.CARRIED, folder / record.CARRIED, copy_function=_copy)
+    commit(job, progress, files)
+
+
+def _copy(source: str, target: str) -> None:
+    shutil.copyfile(source, target)
+    with Path(target).open("rb") as file:
+        os.fsync(file.fileno())

@@ -18,7 +18,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from torch import Tensor
 
 from ....bridge.boxes import Box, Shape, intersect, split, volume, whole
-from ....bridge.megatron.weights import EXPERTS
+from ....bridge.kinds.experts import EXPERTS
 from ....bridge.model.build import keep_router_bias_wide
 from ....bridge.model.live import box_of, to_torch
 from ....bridge.model.loading import sharded_metadata

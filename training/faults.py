@@ -1,4 +1,4 @@
-"""Faults in plugins, each with the owner who has to fix it."""
+"""Faults in plugins, each with who should fix it."""
 
 import logging
 import traceback
@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import contextmanager
 from typing import ClassVar, Literal
 
-from ...common.errors import InputError
+from ..common.errors import InputError
 
 #: Gets `owner: what is done` before foreign code runs, in case that code takes the process down.
 TRAIL = logging.getLogger("megaferry.trail")
@@ -53,7 +53,7 @@ def blaming(fault: type[Fault], doing: str, remedy: str) -> Generator[None]:
 def described(error: BaseException) -> str:
     """Word an error in one line, with the last place outside the libraries that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
-    ours = __file__.removesuffix("training/plugins/faults.py")
+    ours = __file__.removesuffix("training/faults.py")
     libraries = ("site-packages", "/lib/python", "<", f"{ours}training/", f"{ours}porting/")
     own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
     place = f" (at {own[-1].filename}:{own[-1].lineno})" if own else ""

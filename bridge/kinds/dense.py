@@ -1,0 +1,43 @@
+"""An MLP that every token passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, override
+
+from .base import Kind, Parameter, linear, norm
+
+if TYPE_CHECKING:
+    from ..architecture import Architecture
+
+
+class Dense(Kind):
+    """Two linears, of which the first may be gated."""
+
+    engine_keys: ClassVar = {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+
+    @override
+    def parameters(self, model: Architecture) -> Iterator[Parameter]:
+        yield from norm(model, "pre_mlp_layernorm", model.hidden_size)
+        yield from feed_forward(model, "mlp.", model.ffn_hidden_size)
+        if model.post_norms:
+            yield from norm(model, "mlp.linear_fc2.post_layernorm", model.hidden_size)
+
+    @override
+    def divided(self, model: Architecture) -> dict[str, int]:
+        return {"MLP units": model.ffn_hidden_size}
+
+    @override
+    def adapt_spec(self, layer: Any, model: Architecture, number: int, *, engine: bool) -> None:
+        from ..model import layers
+
+        if model.post_norms:
+            modules = layer.mlp.keywords["submodules"]
+            modules.linear_fc2 = layers.with_post_norm(modules.linear_fc2)
+
+
+def feed_forward(model: Architecture, prefix: str, width: int) -> Iterator[Parameter]:
+    """Yield the weights of the two linears."""
+    rows, bias = width * (2 if model.gated_linear_unit else 1), model.add_bias_linear
+    yield from linear(f"{prefix}linear_fc1", (rows, model.hidden_size), bias=bias)
+    yield from linear(f"{prefix}linear_fc2", (model.hidden_size, width), bias=bias)

@@ -1,0 +1,57 @@
+"""LoRA and DoRA on a model of transformers, through peft."""
+
+# peft and transformers are loosely typed.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from ....profiles.settings import Profile
+from ...faults import ModelFault, blaming
+from ..adapters import PREFIX, choose, initial_a, peft_config
+
+
+def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
+    """Freeze a model and adapt it, as the Megatron backend would. Also return peft's config."""
+    import peft
+
+    names = _chosen(model, profile)
+    transposed = any(isinstance(model.get_submodule(name), Conv1D) for name in names)
+    entries = peft_config(names, profile, transposed=transposed)
+    with blaming(ModelFault, "adding adapters with peft", "Name other linears in lora.targets."):
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**entries))
+    for name in names:
+        down = model.get_submodule(name).lora_A["default"].weight
+        drawn = initial_a(name, down.shape[1], profile.lora.rank, profile.train.seed)
+        down.data.copy_(torch.from_numpy(drawn))
+    return adapted, entries
+
+
+def check_targets(config: Any, profile: Profile) -> None:
+    """Refuse `lora.targets` that name no linear, on a model without weights."""
+    with torch.device("meta"):
+        _chosen(AutoModelForCausalLM.from_config(config), profile)
+
+
+def _chosen(model: Any, profile: Profile) -> set[str]:
+    head, kinds = model.get_output_embeddings(), (nn.Linear, Conv1D)
+    names = [name for name, m in model.named_modules() if isinstance(m, kinds) and m is not head]
+    if any("experts" in name for name, _ in model.named_parameters()):
+        # peft takes the MLP's names for those of the fused experts, in every layer.
+        names = [name for name in names if "attn" in name or "attention" in name]
+    return choose(names, profile.lora.targets)
+
+
+def by_peft_name(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Pick the adapters out of a state dict, under the keys that an iteration gives them."""
+    found: dict[str, Tensor] = {}
+    for key, tensor in state.items():
+        name = key.removeprefix("model.base_model.model.").removesuffix(".default.weight")
+        if ".lora_" in name:
+            found[PREFIX + name + ("" if "magnitude" in name else ".weight")] = tensor
+    return found

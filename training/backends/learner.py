@@ -1,0 +1,86 @@
+"""What the training loop asks of a rank's model, and the part of it that all backends share."""
+
+# torch.distributed is loosely typed.
+# pyright: reportUnknownMemberType=false
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...common.atomic import writing
+from ...profiles.training import Train
+from ..job import Job
+from ..objectives.base import Objective, Totals
+from . import checkpoints
+from .checkpoints import Progress
+
+
+class Learner(ABC):
+    """One rank's part of a model and of its optimizer. Every rank calls each method together."""
+
+    #: The operations that training on one token takes.
+    flops_per_token = 0.0
+
+    def __init__(self, job: Job, objective: Objective[Any]) -> None:
+        self.job, self.objective = job, objective
+
+    def step(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
+        """Train on a global batch. Return its mean loss, and `lr`, `grad_norm` and the like."""
+        loss, metrics = self.differentiate(batch, step)
+        rate = learning_rate(self.job.profile.train, step)
+        return loss, {"lr": rate, "grad_norm": self._update(rate)} | metrics
+
+    def evaluate(self, batches: Iterable[Any]) -> float:
+        """Return the mean loss over all the items of these batches."""
+        totals = Totals(self.objective)
+        with torch.no_grad(), self._at_rest():
+            for batch in batches:
+                self._score(batch, totals)
+        return totals.over_ranks()[0]
+
+    def save(self, progress: Progress) -> None:
+        """Save an iteration, or start to. It appears under its name only when it is complete."""
+        self.finish_saving()
+        if dist.get_rank() == 0:
+            with writing(self.job.output):
+                checkpoints.begin(self.job, progress.step)
+        dist.barrier()
+        self._write(progress.model_copy(deep=True))
+
+    @abstractmethod
+    def differentiate(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
+        """Leave the gradient of a global batch's mean loss. Return that loss, and its metrics."""
+
+    @abstractmethod
+    def finish_saving(self, *, wait: bool = True) -> None:
+        """Raise the error of a save in the background, after waiting for it or if it has ended."""
+
+    @abstractmethod
+    def _update(self, rate: float) -> float:
+        """Clip the gradient and apply it. Return the norm that it had."""
+
+    @abstractmethod
+    def _score(self, batch: Any, totals: Totals) -> None:
+        """Add this rank's share of a global batch's loss."""
+
+    @abstractmethod
+    def _at_rest(self) -> AbstractContextManager[None]:
+        """Turn dropout off, and have the ranks agree on the weights."""
+
+    @abstractmethod
+    def _write(self, progress: Progress) -> None:
+        """Fill `checkpoints.unfinished`, and have rank 0 `checkpoints.commit` it."""
+
+
+def learning_rate(train: Train, step: int) -> float:
+    """Return the rate of a step, counted from 1. Every step learns."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    done = (step - train.warmup_steps) / (train.steps + 1 - train.warmup_steps)
+    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return train.min_lr + (train.lr - train.min_lr) * left[train.schedule]

@@ -1,0 +1,217 @@
+"""Training steps through Megatron-Core's own DDP, optimizer and schedules."""
+
+# Megatron-Core is untyped.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, override
+
+import numpy as np
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.optimizer import get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
+from torch import Tensor
+
+from ....bridge.convert.exporting import find_target
+from ....bridge.convert.importing import CHUNK_BYTES
+from ....bridge.megatron import run_config
+from ....bridge.megatron.checkpoint import open_checkpoint
+from ....bridge.megatron.layouts import expert_tp
+from ....bridge.model.build import start_parallel_state
+from ....bridge.tensors import TensorStore
+from ...data.batches import Batch
+from ...job import Job
+from ...objectives.base import BALANCING, Objective, TokenLosses, Totals
+from ...planning.costs import flops_per_token
+from .. import adapters, checkpoints
+from ..checkpoints import Progress
+from ..learner import Learner
+from . import configs
+from .building import build_model
+from .lora import Adapter, add_adapters
+from .microbatches import MicroBatch, micro_batches
+from .saving import Saver, publish
+from .shards import Slice, fill, parts_to_write, shards_of
+from .state import OptimizerState, saved_state, start_added_tokens
+
+
+class MegatronLearner(Learner):
+    """A rank's chunks of a `GPTModel`, as they are after `steps_done` steps."""
+
+    def __init__(self, job: Job, objective: Objective[Any], steps_done: int) -> None:
+        super().__init__(job, objective)
+        layout, profile = job.layout, job.profile
+        self._start = open_checkpoint(job.checkpoint)
+        hf_config = find_target(self._start, None, profile.convert).config
+        start_parallel_state(
+            tensor_model_parallel_size=layout.tp,
+            pipeline_model_parallel_size=layout.pp,
+            virtual_pipeline_model_parallel_size=profile.parallel.vp
+            if profile.parallel.vp > 1
+            else None,
+            context_parallel_size=layout.cp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=expert_tp(hf_config.architecture, layout),
+        )
+        self._plan = hf_config.plan()
+        self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
+        self._saved_plan = replace(hf_config, model=self._model).plan()
+        self.flops_per_token = flops_per_token(self._model, profile)
+
+        self._built = build_model(self._model, job)
+        config, self.chunks = self._built.config, self._built.chunks
+        wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
+        self._adapters: list[Adapter] = []
+        resumed = open_checkpoint(job.output, steps_done) if steps_done else None
+        saved = resumed and saved_state(resumed, self._saved_plan)
+        self._load_weights(saved, hf_config.architecture.vocab_size)
+
+        self._ddp = configs.ddp_config(profile, layout)
+        self._replicas: list[Any] = [DistributedDataParallel(config, self._ddp, m) for m in wrapped]
+        config.finalize_model_grads_func = finalize_model_grads
+        if self._ddp.overlap_grad_reduce:
+            holds = [replica.no_sync for replica in self._replicas]
+            config.no_sync_func = holds if len(holds) > 1 else holds[0]
+        self._optimizer: Any = get_megatron_optimizer(
+            configs.optimizer_config(profile.train, self._ddp), self._replicas
+        )
+        for group in self._optimizer.param_groups:
+            # torch's AdamW reads it here, and is then several times faster.
+            group["fused"] = True
+            group["weight_decay"] = profile.train.weight_decay * group.get("wd_mult", 1.0)
+        self._state = OptimizerState(self._optimizer)
+        if saved:
+            self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
+        self._saver = Saver(self._model, background=profile.train.background_save)
+
+    def _load_weights(self, saved: TensorStore | None, known_tokens: int) -> None:
+        job, train = self.job, self.job.profile.train
+        if saved and not train.adapts:
+            fill(shards_of(self.chunks, self._saved_plan), saved)
+            return
+        fill(shards_of(self.chunks, self._plan), self._start.weights(self._plan))
+        for chunk in self.chunks if job.added_tokens else ():
+            start_added_tokens(chunk, job.added_tokens, known_tokens)
+        if train.adapts:
+            lora, dora = job.profile.lora, train.recipe == "dora"
+            chosen = adapters.adapted_modules(self._plan, lora.targets)
+            for chunk in self.chunks:
+                self._adapters += add_adapters(chunk, chosen, lora, dora=dora, seed=train.seed)
+        if saved:
+            fill(shards_of([chunk.adapters for chunk in self.chunks], self._plan), saved)
+
+    @override
+    def differentiate(self, batch: Batch, step: int) -> tuple[float, dict[str, float]]:
+        self._seed(step)
+        for replica in self._replicas:
+            replica.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        self._score(batch, totals := Totals(self.objective))
+        return totals.over_ranks()[:2]
+
+    @override
+    def _update(self, rate: float) -> float:
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        _, norm, _ = self._optimizer.step()
+        # Without clipping, the optimizer may not have computed it.
+        return float(norm if self.job.profile.train.clip_grad else self._optimizer.get_grad_norm())
+
+    @override
+    def _write(self, progress: Progress) -> None:
+        job, profile = self.job, self.job.profile
+        files = {run_config.FILE: run_config.write(self._model, profile.train.dtype)}
+        if profile.train.adapts:
+            origin = self._start.record
+            base = origin.source if origin and not origin.trained else None
+            chosen = adapters.adapted_modules(self._plan, profile.lora.targets)
+            modules = [module for found in chosen.values() for module in found]
+            names, transposed = [m.name for m in modules], modules[0].moves[0].transposed
+            entries = adapters.peft_config(names, profile, transposed=transposed)
+            files[adapters.CONFIG] = adapters.config_file(entries, base)
+        with self._at_rest():
+            self._saver.write(
+                self._slices_to_write(),
+                progress.step,
+                checkpoints.unfinished(job, progress.step),
+                partial(publish, job, self._start, progress, files),
+            )
+
+    @override
+    def finish_saving(self, *, wait: bool = True) -> None:
+        self._saver.finish(wait=wait)
+
+    def _slices_to_write(self) -> Iterator[Slice]:
+        """Yield this rank's share of an iteration, merging one weight's adapters at a time."""
+        weights = shards_of(self.chunks, self._saved_plan)
+        adapted = {id(adapter.base): adapter for adapter in self._adapters}
+        for shard, part in parts_to_write([*weights, *self._state.shards(weights)]):
+            # Even for an empty part, because DoRA's merge is a collective of the tensor ranks.
+            data = adapted[id(shard.data)].merged() if id(shard.data) in adapted else shard.data
+            yield from replace(shard, data=data).slices(part, CHUNK_BYTES)
+
+    def _seed(self, step: int) -> None:
+        """Derive the random state from the step, so that a resumed run needs none to be stored."""
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+        entropy = np.random.SeedSequence([self.job.profile.train.seed, step, stage, replica])
+        tensor_parallel.model_parallel_cuda_manual_seed(int(entropy.generate_state(1)[0]) >> 1)
+
+    @override
+    def _score(self, batch: Batch, totals: Totals) -> None:
+        """Pass a global batch through the pipeline, and back unless gradients are off."""
+        layout, items = self.job.layout, self.objective.count(batch)
+        assert items is not None
+        parts = micro_batches(batch, self._built.micro_batch, end_to_end=self._built.end_to_end)
+        sequences, length = parts[0].labels.shape
+        # Megatron takes the mean over micro-batches and replicas. This makes it one over items.
+        weight = len(parts) * layout.dp / max(1, items)
+        get_forward_backward_func()(
+            forward_step_func=partial(self._forward, totals, weight),
+            data_iterator=[iter(parts) for _ in self._replicas],
+            model=self._replicas,
+            num_microbatches=len(parts),
+            seq_length=length * layout.cp,
+            micro_batch_size=sequences,
+            forward_only=not torch.is_grad_enabled(),
+        )
+        tracker = get_moe_metrics_tracker()
+        balancing = sum(
+            e.values.sum() for name, e in tracker.metrics.items() if "balancing" in name
+        )
+        tracker.clear()
+        sparse = sum(map(self._model.has_experts, range(self._model.num_layers)))
+        totals.add_metric(BALANCING, balancing / (weight * max(1, sparse)))
+
+    def _forward(
+        self, totals: Totals, weight: float, parts: Iterator[MicroBatch], model: Any
+    ) -> tuple[Tensor, Any]:
+        arguments, labels = next(parts)
+
+        def minimized(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            loss = self.objective.loss(TokenLosses(losses), {"labels": labels}, len(labels))
+            totals.add(loss, copies=self.job.layout.tp)
+            return (loss.total + loss.penalty).float() * weight, {}
+
+        return model(**arguments), minimized
+
+    @override
+    @contextmanager
+    def _at_rest(self) -> Generator[None]:
+        for replica in self._replicas:
+            replica.eval()
+            if self._ddp.overlap_param_gather:
+                replica.disable_forward_pre_hook()
+        yield
+        for replica in self._replicas:
+            replica.train()
+            if self._ddp.overlap_param_gather:
+                replica.enable_forward_pre_hook()

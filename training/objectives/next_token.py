@@ -1,0 +1,49 @@
+"""Cross-entropy on each next token that counts."""
+
+# torch is loosely typed here.
+# pyright: reportUnknownMemberType=false
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, override
+
+import torch
+
+from ...common.device import on_device
+from ..data.batches import IGNORED, Batch, Batches
+from ..job import Job
+from .base import Loss, Objective, TokenLosses, weighted
+
+
+class NextToken(Objective[Batch]):
+    """A row is a pack of samples, and an item is a label."""
+
+    def __init__(self, job: Job) -> None:
+        train, data = job.profile.train, job.data
+        read = partial(Batches, size=train.global_batch, length=train.seq_len, seed=train.seed)
+        self.batches = read(data.training)
+        self.held_out = read(data.validation) if data.validation else None
+        self._tokens = train.global_batch * train.seq_len
+
+    @override
+    def rows(self, batch: Batch) -> int:
+        return len(batch.inputs)
+
+    @override
+    def count(self, batch: Batch) -> int:
+        return batch.learned
+
+    @override
+    def fields(self, batch: Batch, rows: slice) -> Mapping[str, Any]:
+        return on_device({name: torch.from_numpy(a[rows]) for name, a in batch._asdict().items()})
+
+    @override
+    def loss(self, output: TokenLosses, fields: Mapping[str, Any], rows: int) -> Loss:
+        counted = fields["labels"] != IGNORED
+        total, count = torch.where(counted, output.losses, 0).double().sum(), counted.sum()
+        return weighted(total, count, output.balancing, count)
+
+    @override
+    def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
+        tokens = self._tokens / seconds
+        return {"tokens_per_s": tokens, "flops_per_s": tokens * flops_per_token}

@@ -1,0 +1,116 @@
+"""Refuse training settings that cannot work, before any weight is fetched."""
+
+from collections.abc import Iterator, Sequence
+
+from ...bridge.architecture import Architecture
+from ...bridge.megatron.layouts import Layout
+from ...common.errors import InputError, listed
+from ...common.extensions import has_engine
+from ...profiles.section import Needs
+from ...profiles.settings import Profile, idle_settings
+from ..data.sources import missing_sources
+from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems
+from .overrides import override_problems
+
+
+def with_defaults(model: Architecture, profile: Profile) -> Profile:
+    """Return the settings with the defaults that suit a model."""
+    return with_seq_len(profile, model.max_sequence_length)
+
+
+def with_seq_len(profile: Profile, longest: int | None) -> Profile:
+    """Lengthen the default sequence, which suits the default text alone, for a user's own data."""
+    if not profile.data.path or "seq_len" in profile.train.model_fields_set:
+        return profile
+    train = profile.train.model_copy(update={"seq_len": min(128, longest or 128)})
+    return profile.model_copy(update={"train": train})
+
+
+def uses_engine(model: Architecture, profile: Profile) -> bool:
+    """Tell whether the layers are to be Transformer Engine's: if asked for, or where they can be.
+
+    They serve every model. Under `auto`, a rank that cannot import it takes the local ones.
+    """
+    train = profile.train
+    if train.layers != "auto":
+        return train.layers == "te"
+    return train.precision == "fp8" or not any(_against_engine(profile))
+
+
+def engine_setting(profile: Profile) -> str | None:
+    """Return the setting that insists on Transformer Engine, if one does."""
+    if profile.train.precision == "fp8":
+        return "train.precision=fp8"
+    return "train.layers=te" if profile.train.layers == "te" else None
+
+
+def check_training(model: Architecture, profile: Profile) -> Layout:
+    """Refuse what Megatron-Core cannot train a model with, and return the layout."""
+    profile = with_defaults(model, profile)
+    layout = choose_layout(model, profile)
+    lacking = [Needs.FSDP2] if model.num_moe_experts else [Needs.FSDP2, Needs.EXPERTS]
+    problems = [
+        *layout_problems(model, profile, layout),
+        *_recipe_problems(model, profile, layout),
+        *common_problems(profile, layout, lacking),
+        *override_problems(model, profile.megatron),
+    ]
+    if problems:
+        raise InputError(listed("bad training settings", problems), "Change them with --set.")
+    return layout
+
+
+def _against_engine(profile: Profile) -> Iterator[str]:
+    # Slurm's nodes may have it where this one does not. A rank that lacks it says so.
+    if not has_engine() and profile.cluster.launcher != "slurm":
+        yield "it is not installed (the extra `te` installs it)"
+    if not gpus_per_node(profile):
+        yield "there is no GPU"
+
+
+def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
+    train = profile.train
+    if (asked := engine_setting(profile)) and (reasons := " and ".join(_against_engine(profile))):
+        yield f"{asked} needs Transformer Engine, but {reasons}"
+    if train.precision == "fp8" and train.layers == "local":
+        yield "train.precision=fp8 needs Transformer Engine, which train.layers=local rules out"
+    multiple = 8 * layout.cp * (layout.tp if is_sequence_parallel(model, profile, layout) else 1)
+    if train.precision == "fp8" and train.seq_len % multiple:
+        yield f"train.precision=fp8 needs train.seq_len to be a multiple of {multiple}"
+    if train.seq_len > model.max_sequence_length:
+        yield f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"
+    if train.adapts and profile.parallel.overlap:
+        yield "parallel.overlap has no effect on adapters, whose gradients are small"
+
+
+def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) -> Iterator[str]:
+    """Say what is wrong with the settings, whatever the model and the backend, which lack these."""
+    train, data = profile.train, profile.data
+    yield from missing_sources([*data.path, *data.validation])
+    if train.min_lr > train.lr:
+        yield f"train.min_lr={train.min_lr} exceeds train.lr={train.lr}"
+    if train.adapts and (train.add_tokens or train.init == "random"):
+        yield f"train.recipe={train.recipe} would freeze new embeddings or random weights"
+    if train.recipe == "dora" and profile.lora.dropout:
+        yield "lora.dropout is supported for train.recipe=lora alone"
+    if data.weights and len(data.weights) != len(data.path):
+        yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
+    if data.chat_template and not data.chat_template.expanduser().is_file():
+        yield f"data.chat_template: {data.chat_template} is not a file"
+    machine = profile.machine
+    if layout.ranks % machine.nodes:
+        yield f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}"
+    if machine.nodes > 1 and machine.gpus is None and profile.cluster.launcher == "slurm":
+        yield "several nodes under Slurm need machine.gpus, which cannot be looked up from here"
+    looking = profile.stragglers
+    if looking.enabled and not (looking.calc_relative_gpu_perf or looking.calc_individual_gpu_perf):
+        yield "stragglers.enabled needs relative or individual scores"
+    given = {
+        Needs.ADAPTERS: train.adapts,
+        Needs.DECAY: train.schedule != "constant",
+        Needs.FP8: train.precision == "fp8",
+        Needs.VALIDATION: data.validation or data.validation_fraction,
+        Needs.DATA: data.path or data.validation,
+        Needs.STRAGGLERS: looking.enabled,
+    }
+    yield from idle_settings(profile, [*lacking, *(need for need in given if not given[need])])
