@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 MACHINE := build/gpu-machine
 HALVES = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync test-jobs test-libraries
 
-.PHONY: run test test-jobs test-libraries test-full test-gpu gpu-bundle gpu-rehearsal lint format install
+.PHONY: run test test-jobs test-libraries test-full test-gpu gpu-bundle gpu-rehearsal lint format docs install
 
 run: install
 	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
@@ -53,6 +53,9 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: install
+	$(BIN)/python tests/doc_tables.py
 
 install: $(INSTALLED)
 
