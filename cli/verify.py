@@ -1,5 +1,6 @@
 """`megaferry verify`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -27,6 +28,7 @@ def verify(
         from ..bridge.hf.source import open_source
         from ..tasks.preflight.request import Request
         from ..tasks.preflight.verification import preflight_verification
+        from ..training.planning.devices import hiding_unusable_gpus
         from ..validation.evidence import VERIFICATION, Evidence
         from ..validation.subject import Subject, recheck_command
         from .evidence import present
@@ -38,6 +40,7 @@ def verify(
         again = recheck_command(str(location), opened.folder, profile)
 
         reporter.doing("verify: loading Megatron-Core and transformers")
+        os.environ.update(hiding_unusable_gpus(profile))
         from ..validation import verification
         from ..validation.reports.pages import REPORT, write_reports
 

@@ -29,9 +29,15 @@ class Convert(Section):
     )
     text_only: bool = setting(False, "Convert the text model of a multimodal one. Drop the rest.")
     ignore_fields: Many[str] = setting((), "Unknown config entries that you know have no effect.")
-    shard_size: Size = setting(ByteSize(5_000_000_000), "An export's largest file.", Affects.EXPORT)
+    shard_size: Size = setting(
+        ByteSize(5_000_000_000),
+        "An export's largest file, unless one tensor is larger.",
+        Affects.EXPORT,
+    )
     dtype: Literal["fp32", "bf16", "fp16"] | None = setting(
-        None, "Export casts to it. `verify` takes it as a declared cast.", Affects.EXPORT
+        None,
+        "Export casts to it, and `verify` expects that. Unset: each tensor's own.",
+        Affects.EXPORT,
     )
 
 

@@ -23,7 +23,7 @@ class Parallel(Section):
     pp: PositiveInt = setting(1, "Pipeline parallelism.", _MEGATRON)
     cp: PositiveInt = setting(1, "Context parallelism.", _MEGATRON)
     ep: PositiveInt = setting(1, "Expert parallelism. It divides `dp` x `cp`.", _MEGATRON)
-    dp: Count = setting(None, "Data parallelism. Unset: the remaining GPUs, or 2 CPU ranks.")
+    dp: Count = setting(None, "Replicas. Unset: all GPUs that the batch allows, or 2 CPU ranks.")
     vp: PositiveInt = setting(1, "Virtual stages on each pipeline rank.", _MEGATRON)
     first_stage_layers: Count = setting(None, "Its layers. Unset: about an equal share.", _MEGATRON)
     last_stage_layers: Count = setting(None, "The same for the last stage.", _MEGATRON)
@@ -36,7 +36,9 @@ class Parallel(Section):
     overlap: bool | None = setting(
         None, "Overlap the replicas' traffic with computing. Unset: likewise, on GPUs.", _MEGATRON
     )
-    recompute: Literal["none", "selective", "full"] = setting("none", "What is computed again.")
+    recompute: Literal["none", "selective", "full"] = setting(
+        "none", "Compute attention (`selective`) or each layer again in the backward pass."
+    )
 
 
 class Train(Section):
@@ -53,7 +55,7 @@ class Train(Section):
     add_tokens: Names = setting((), "Special tokens to add, at the mean embedding.", _TOKENS)
     steps: PositiveInt = setting(6, "Optimizer steps.", _EXECUTION)
     seq_len: PositiveInt = setting(32, "Tokens in a sequence. With `data.path`, 128.", _TOKENS)
-    global_batch: PositiveInt = setting(4, "Sequences in a step.")
+    global_batch: PositiveInt = setting(4, "Sequences in a step. Its passes' gradients add up.")
     micro_batch: Count = setting(
         None, "Sequences in a pass. Unset: up to 2,048 tokens.", _EXECUTION
     )
@@ -108,7 +110,7 @@ class Lora(Section):
     rank: PositiveInt = setting(8, "peft's `r`.")
     alpha: PositiveFloat = setting(16.0, "An adapter is scaled by `alpha` / `rank`.")
     dropout: Fraction = setting(0.0, "On an adapter's input. For `lora` alone.")
-    targets: Names = setting((), "Such as `[q_proj, v_proj]`. Unset: all that can have one.")
+    targets: Names = setting((), "transformers' names, such as `[q_proj, v_proj]`. Unset: all.")
 
 
 class Data(Section):

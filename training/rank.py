@@ -8,22 +8,23 @@ import time
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..common.errors import InputError
 from .backends.base import backend_of
 from .backends.checkpoints import Progress, progress_of
-from .backends.learner import Learner
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
 from .job import Job
 from .launch.process import as_rank
-from .objectives import objective_of
-from .objectives.base import Feed, Objective
 from .resiliency.health import RankHealth
 from .resiliency.stragglers import (
     NVRxStragglerDetectionManager,
     safe_shutdown_nvrx_straggler_manager,
 )
+
+if TYPE_CHECKING:  # torch is imported within `as_rank`, which reports it if that fails.
+    from .backends.learner import Learner
+    from .objectives.base import Feed, Objective
 
 _log = logging.getLogger("megaferry.training")
 
@@ -37,6 +38,8 @@ class Trainer:
     def __init__(
         self, job: Job, rank: int, health: RankHealth, build: Builder | None = None
     ) -> None:
+        from .objectives import objective_of
+
         self._job, self._rank, self._health = job, rank, health
         self._settings = job.profile.train
         self._progress: Progress = progress_of(job)
@@ -86,7 +89,7 @@ class Trainer:
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self._settings.steps or bool(every and step % every == 0)
 
-    def _validate(self, held_out: Feed[Any]) -> float:
+    def _validate(self, held_out: "Feed[Any]") -> float:
         chosen = islice(held_out.once(), self._settings.validation_batches)
         return self.learner.evaluate(self._health.pulsing(chosen))
 

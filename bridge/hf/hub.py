@@ -101,8 +101,9 @@ def _locate_on_hub(repository: str, revision: str | None) -> Location:
         with _asking_hub(repository):
             info = _hub().model_info(repository, revision=revision, timeout=_SECONDS)
             config = Path(_hub().hf_hub_download(repository, CONFIG, revision=info.sha))
-            # This notes the branch's commit in the cache, where offline runs look for it.
-            _hub().resolve_revision(repository, revision=revision)
+            if try_to_load_from_cache(repository, CONFIG, revision=revision) != str(config):
+                # This notes the branch's commit in the cache, where offline runs look for it.
+                _hub().resolve_revision(repository, revision=revision)
     except EnvironmentFailure:
         cached = try_to_load_from_cache(repository, CONFIG, revision=revision)
         if not isinstance(cached, str):

@@ -62,9 +62,11 @@ def weights_of(model: Architecture) -> list[Weight]:
     after = [*norm(model, "decoder.final_layernorm", hidden)]
     if not model.share_embeddings_and_output_weights:
         after.append(Parameter(OUTPUT, (vocabulary, hidden)))
+    # Megatron stacks each weight over the layers, unless the layers may differ.
+    stack = model.num_layers if model.moe_layer_freq == 1 and len(model.kinds()) == 2 else None
     return [
         *(Weight(name, None, shape, name) for name, shape, *_ in before),
-        *(weight for layer in range(model.num_layers) for weight in _layer(model, layer)),
+        *(weight for layer in range(model.num_layers) for weight in _layer(model, layer, stack)),
         *(Weight(name, None, shape, name) for name, shape, *_ in after),
     ]
 
@@ -88,9 +90,7 @@ def extra_state_keys(model: Architecture) -> list[str]:
     return list(keys)
 
 
-def _layer(model: Architecture, layer: int) -> Iterator[Weight]:
-    # Megatron stacks each weight over the layers, unless the layers may differ.
-    stack = model.num_layers if model.moe_layer_freq == 1 else None
+def _layer(model: Architecture, layer: int, stack: int | None) -> Iterator[Weight]:
     prefix = LAYERS if stack else f"{LAYERS}{layer}."
     mixer, mlp = model.kinds_of(layer)
     local_keys, engine_keys = mixer.local_keys | mlp.local_keys, mixer.engine_keys | mlp.engine_keys

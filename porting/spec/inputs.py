@@ -84,7 +84,7 @@ class _Draft:
         source, target = self._value("source_repo_path"), self._value("target_repo_path")
         for key, folder in (("source_repo_path", source), ("target_repo_path", target)):
             if folder and not os.access(f"{folder}/.", os.R_OK):
-                yield f"{key}: {folder} is not a readable folder. Create it, or correct the path."
+                yield f"{key}: {folder} is not a readable directory. Create it, or fix the path."
         for key in _ASSETS:
             value = self._value("runtime_assets", key)
             for path in (

@@ -165,6 +165,8 @@ def _may_be_trained(profile: Profile, out: str | None) -> bool:
 
 
 def _is_trained(job: TrainingJob) -> bool:
+    if job.imports and not job.folder.is_from(job.checkpoint, job.start.fingerprint):
+        return False
     with suppress(AnotherRun):
         saved = resumable(job.folder.trained, defining_settings(job.profile), job.profile)
         return bool(saved and saved.step == job.profile.train.steps)

@@ -1,13 +1,12 @@
 """The runs that this `MEGAFERRY_HOME` knows, wherever their folders are."""
 
+import fcntl
 import hashlib
 import os
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from ...common.errors import InputError
 from ...common.home import home
@@ -44,7 +43,9 @@ def register(folder: Path) -> None:
 def folders() -> list[Path]:
     """List the run folders that still exist."""
     found = {path.resolve() for name in ("index", "runs") for path in (home() / name).glob("*")}
-    return sorted(path for path in found if (path / LOCK).exists() or (path / record.FILE).exists())
+    return sorted(
+        path for path in found if (path / LOCK).parent.is_dir() or (path / record.FILE).exists()
+    )
 
 
 def runs() -> list[Run]:
@@ -75,8 +76,10 @@ def _describe(folder: Path) -> Run:
 
 
 def _is_locked(lock: Path) -> bool:
+    """Look without `filelock`, which would have to write the file and to shut other readers out."""
     try:
-        with FileLock(lock, blocking=False) if lock.exists() else nullcontext():
-            return False
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return isinstance(error, Timeout)
+        return isinstance(error, BlockingIOError)
+    return False

@@ -61,7 +61,7 @@ class RunFolder:
         if is_occupied(self.path) and not self.private.is_dir():
             raise InputError(f"{self.path} exists already, and is not a run of megaferry", _FORCE)
         for output, inputs in kept.items():
-            if is_occupied(output) and not self._is_from(output, inputs):
+            if is_occupied(output) and not self.is_from(output, inputs):
                 raise InputError(
                     f"{output} holds the result of another model or other settings", _FORCE
                 )
@@ -129,7 +129,8 @@ class RunFolder:
         if self._receipt_path(output.name).exists():
             shutil.rmtree(output, ignore_errors=True)
 
-    def _is_from(self, output: Path, inputs: str) -> bool:
+    def is_from(self, output: Path, inputs: str) -> bool:
+        """Tell whether an output was last made from these inputs."""
         receipt = _read(self._receipt_path(output.name))
         return receipt is not None and receipt.inputs == inputs
 

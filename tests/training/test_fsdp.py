@@ -41,6 +41,9 @@ LIMIT = 1e-5
 OTHERS = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
+    # Its layers differ in the size of a head.
+    "gemma4_text": {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 48}
+    | {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 4},
     "gpt_neox": {
         "hidden_size": 32,
         "num_hidden_layers": 2,
@@ -151,6 +154,18 @@ def test_both_backends_count_the_same_operations(bench, model, recipe):
     ours = CausalLM.from_pretrained(bench.source(model)).flops_per_token(profile.train)
     # They differ by the last norm.
     assert ours == pytest.approx(flops_per_token(architecture, profile), rel=2e-3)
+
+
+@pytest.mark.parametrize("model", OTHERS)
+def test_any_model_gets_a_count_of_operations_and_adapters_that_all_learn(bench, model):
+    profile, ours = bench.profile(LORA), CausalLM.from_pretrained(bench.source(model))
+    assert ours.flops_per_token(profile.train) > 0
+    ours.add_adapters(profile)
+    tokens = torch.arange(8)[None]
+    ours.train()(tokens, tokens, tokens).losses.sum().backward()
+    learning = [p.grad is not None for p in ours.parameters() if p.requires_grad]
+    assert learning
+    assert all(learning)
 
 
 def test_a_slow_rank_is_found(two):

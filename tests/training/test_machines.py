@@ -244,3 +244,23 @@ def test_a_login_node_needs_no_engine_for_the_nodes_that_train(bench, tmp_path):
     assert check("slurm").profile.train.layers == "te"
     with pytest.raises(InputError, match="it is not installed"):
         check("torchrun")
+
+
+def test_a_finished_run_of_another_model_does_not_excuse_a_missing_sbatch(
+    bench, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", "")
+    flags = bench.profile({"cluster.launcher": "slurm"}).flags()[1::2]
+    own, other = (Request.of(bench.source(m), tmp_path, (), flags, True) for m in ("llama", "tied"))
+    job = preflight_training(own, launches=False).prepare()
+    progress = Progress(identity=job.identity, losses=[1.0] * 4).model_dump_json()
+    write_file(iteration(job.output, 4) / PROGRESS, progress.encode())
+    assert preflight_training(own).folder.trained == job.output
+    with pytest.raises(InputError, match="no sbatch"):
+        preflight_training(other)
+
+
+def test_a_rank_has_joined_before_it_imports_torch():
+    assert not python(
+        "import json, sys, megaferry.training.rank; print(json.dumps('torch' in sys.modules))"
+    )

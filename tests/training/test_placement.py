@@ -155,5 +155,5 @@ def test_a_slurm_job_whose_flow_has_gone_joins_no_later_one(job_of, monkeypatch)
         (name,) = re.findall(rf"{LAUNCH_VARIABLE}=(\S+)", batch_script(job, gone.folder.name))
         assert await_rendezvous(job.workspace, 10, name).folder == gone.folder
     monkeypatch.setenv(LAUNCH_VARIABLE, name)
-    with hosting(job.workspace), pytest.raises(EnvironmentFailure, match="has asked for nodes"):
+    with hosting(job.workspace), pytest.raises(EnvironmentFailure, match="has gone"):
         node.join(job.workspace, 2.5)

@@ -110,6 +110,10 @@ def await_rendezvous(workspace: Path, patience: float, name: str = "") -> Rendez
             if known.setdefault(folder, Rendezvous(folder)).has_beaten():
                 return known[folder]
         time.sleep(_BEAT_SECONDS / 4)
+    if name:
+        raise EnvironmentFailure(
+            "the flow that submitted this job has gone", "Run its command again, which resumes."
+        )
     raise EnvironmentFailure(
         f"no job in {workspace} has asked for nodes in {patience:.0f} s",
         "Start `megaferry train` with machine.nodes above 1 and this run folder as its --out.",

@@ -45,7 +45,7 @@ def batch_script(job: Job, rendezvous: str = "") -> str:
         "set -e",
         *cluster.setup,
         f'export {FIRST_NODE_VARIABLE}="$(hostname)" {LAUNCH_VARIABLE}={rendezvous}',
-        '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
+        '[ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
         shlex.join([*srun, python, "-P", "-m", "megaferry.training.node", str(job.workspace)]),
     ]
     return "\n".join(lines) + "\n"

@@ -9,7 +9,7 @@ from ...common.extensions import has_engine
 from ...profiles.section import Needs
 from ...profiles.settings import Profile, idle_settings
 from ..data.sources import missing_sources
-from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems
+from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems, micro_batch
 from .overrides import override_problems
 
 
@@ -74,8 +74,11 @@ def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> I
         yield f"{asked} needs Transformer Engine, but {reasons}"
     if train.precision == "fp8" and train.layers == "local":
         yield "train.precision=fp8 needs Transformer Engine, which train.layers=local rules out"
-    multiple = 8 * layout.cp * (layout.tp if is_sequence_parallel(model, profile, layout) else 1)
-    if train.precision == "fp8" and train.seq_len % multiple:
+    by_sequence = is_sequence_parallel(model, profile, layout)
+    multiple = 8 * layout.cp * (layout.tp if by_sequence else 1)
+    # Experts may then take one sequence in each pass, whatever the micro-batch.
+    rows = 1 if by_sequence and model.num_moe_experts else micro_batch(profile, layout)
+    if train.precision == "fp8" and rows * train.seq_len % multiple:
         yield f"train.precision=fp8 needs train.seq_len to be a multiple of {multiple}"
     if train.seq_len > model.max_sequence_length:
         yield f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"

@@ -86,10 +86,7 @@ class CausalLM(Wrapper):
                 # Each routed expert has one entry of the first axis, and a token passes a few.
                 chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
                 weights += weight.numel() * (chosen / len(weight) if chosen else 1)
-        heads = getattr(config, "num_attention_heads", 0)
-        size = getattr(config, "head_dim", None) or config.hidden_size / max(1, heads)
-        width = getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)
-        return training_flops(weights, config.num_hidden_layers * heads * width, train)
+        return training_flops(weights, _attention_width(config), train)
 
     def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor) -> TokenLosses:
         """Return the loss of each label."""
@@ -108,7 +105,19 @@ class CausalLM(Wrapper):
         losses = cross_entropy(logits, labels.flatten(), reduction="none")
         losses = losses if real is None else losses[real.flatten()]
         balancing = self._balancing * result.aux_loss if self._balancing else None
-        return TokenLosses(losses.view_as(positions), balancing)
+        # FSDP2 warns of an output that is a view.
+        return TokenLosses(losses.view_as(positions).clone(), balancing)
+
+
+def _attention_width(config: Any) -> float:
+    """Count as `Kind.attention_width` does, over all layers. Unusual attention is left out."""
+    try:
+        heads = config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size / heads
+        width = getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)
+        return config.num_hidden_layers * heads * width
+    except (AttributeError, RuntimeError, TypeError):  # It has none, or its layers differ.
+        return 0
 
 
 @torch.no_grad()

@@ -44,6 +44,9 @@ def _chosen(model: Any, profile: Profile) -> set[str]:
     if any("experts" in name for name, _ in model.named_parameters()):
         # peft takes the MLP's names for those of the fused experts, in every layer.
         names = [name for name in names if "attn" in name or "attention" in name]
+    # A state-space mixer's kernel reads the weights of its other linears, past any adapter.
+    mixers = {name for name, module in model.named_modules() if hasattr(module, "A_log")}
+    names = [name for name in names if name.rpartition(".")[0] not in mixers or "in_proj" in name]
     return choose(names, profile.lora.targets)
 
 
