@@ -12,10 +12,7 @@ import torch
 from gpu_bench import REHEARSAL, GpuBench
 from workbench import Case, apart, plain_loop
 
-from megaferry.bridge.convert.exporting import find_target
-from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.training.backends import checkpoints
-from megaferry.training.backends.adapters import adapted_modules
 from megaferry.training.run import train
 from tiny import FAMILIES, hf_logits, tensors_in, tokens
 
@@ -71,14 +68,14 @@ def resumes(backend):
     return cases
 
 
-def adapters():
+def adapters(backend):
     cases = {}
     for recipe in ("lora", "dora"):
         settings = SAVES | {"train.recipe": recipe, "train.lr": 5e-3}
         for precision in TOLERANCES:
-            cases[f"{recipe}_{precision}"] = case("megatron", precision, settings=settings)
+            cases[f"{recipe}_{precision}"] = case(backend, precision, settings=settings)
         cases[f"{recipe}_resumed"] = case(
-            "megatron", "fp32", settings=settings, resumes=f"{recipe}_fp32"
+            backend, "fp32", settings=settings, resumes=f"{recipe}_fp32"
         )
     return cases
 
@@ -86,7 +83,7 @@ def adapters():
 GROUPS = {
     **{f"{b}_{precision}": families(b, precision) for b in BACKENDS for precision in TOLERANCES},
     **{f"{backend}_resume": resumes(backend) for backend in BACKENDS},
-    "adapters": adapters(),
+    **{f"{backend}_adapters": adapters(backend) for backend in BACKENDS},
 }
 
 
@@ -97,6 +94,7 @@ def grouped(group, *values):
 every_backend_and_precision = pytest.mark.parametrize(
     ("backend", "precision"), [grouped(f"{b}_{p}", b, p) for b in BACKENDS for p in TOLERANCES]
 )
+every_adapters = pytest.mark.parametrize("backend", [grouped(f"{b}_adapters", b) for b in BACKENDS])
 every_resume = pytest.mark.parametrize("backend", [grouped(f"{b}_resume", b) for b in BACKENDS])
 
 
@@ -215,38 +213,30 @@ def test_the_export_of_fsdp2_passes_its_gate(gpu, precision, tmp_path):
     assert not check_export(job, earlier, tmp_path / "hf", "").holds(("export",))
 
 
-def peft_model(gpu, name, **changes):
-    """Give transformers' model the adapters that this case began with."""
-    job, config = gpu.jobs[name], peft.LoraConfig.from_pretrained(gpu.adapter(name))
-    vars(config).update(inference_mode=False, **changes)
-    model = peft.get_peft_model(gpu.transformers_model("llama"), config)
-    plan = find_target(open_checkpoint(job.checkpoint), None, job.profile.convert).config.plan()
-    for modules in adapted_modules(plan, job.profile.lora.targets).values():
-        for module in modules:
-            start = torch.from_numpy(module.initial_a(config.r, job.profile.train.seed))
-            model.base_model.model.get_submodule(module.name).lora_A.default.weight.data = start
-    return model
-
-
-@pytest.mark.group("adapters")
+@every_adapters
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("recipe", ["lora", "dora"])
-def test_adapters_give_the_losses_of_peft(gpu, measured, recipe, precision):
+def test_adapters_give_the_losses_of_peft(gpu, measured, backend, recipe, precision):
     gpu.wait_for(name := f"{recipe}_{precision}")
     job, losses, limit = gpu.jobs[name], gpu.losses(name), TOLERANCES[precision]
-    assert measured(losses, transformers_losses(gpu, name, peft_model(gpu, name))) < limit
-    misscaled = peft_model(gpu, name, lora_alpha=job.profile.lora.alpha / 2)
+    assert measured(losses, transformers_losses(gpu, name, gpu.peft_model(name, "llama"))) < limit
+    misscaled = gpu.peft_model(name, "llama", lora_alpha=job.profile.lora.alpha / 2)
     assert measured(losses, transformers_losses(gpu, name, misscaled), "at_half_the_scale") > limit
 
 
-@pytest.mark.group("adapters")
+@every_adapters
 @pytest.mark.parametrize("recipe", ["lora", "dora"])
-def test_adapters_resume_and_merge_as_peft_applies_them(gpu, measured, recipe):
+def test_adapters_resume_and_merge_as_peft_applies_them(gpu, measured, backend, recipe, tmp_path):
     gpu.wait_for(unbroken := f"{recipe}_fp32", resumed := f"{recipe}_resumed")
     assert [step.step for step in gpu.steps(resumed)] == [3, 4, 5, 6, 7]
     assert measured(gpu.losses(resumed), gpu.losses(unbroken)) < FP32_TOLERANCE
     loaded = peft.PeftModel.from_pretrained(gpu.transformers_model("llama"), gpu.adapter(resumed))
-    merged = hf_logits(gpu.exported(resumed))
+    if backend == "fsdp2":
+        from megaferry.training.backends.fsdp2.exporting import export
+
+        job = gpu.jobs[resumed]
+        export(job, checkpoints.iteration(job.output, 7), tmp_path / "hf")
+    merged = hf_logits(tmp_path / "hf" if backend == "fsdp2" else gpu.exported(resumed))
     assert (loaded(tokens()).logits - merged).abs().max() < 1e-4
     assert (hf_logits(gpu.source("llama")) - merged).abs().max() > 2e-2
 

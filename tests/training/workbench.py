@@ -189,10 +189,10 @@ class Workbench:
             plan_adapter_export(checkpoints.iterations(output)[-1], folder).run()
         return folder
 
-    def peft_model(self, name, model):
+    def peft_model(self, name, model, **changes):
         """The model with peft's own adapters, by a case's config and from its first values."""
         config = peft.LoraConfig.from_pretrained(self.adapter(name))
-        config.inference_mode = False
+        vars(config).update(inference_mode=False, **changes)
         adapted = peft.get_peft_model(self.transformers_model(model), config)
         for path, module in adapted.base_model.model.named_modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
