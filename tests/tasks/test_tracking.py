@@ -92,7 +92,7 @@ def test_a_run_and_its_part_that_mlflow_missed_are_uploaded_later(tmp_path, monk
     assert data.params["train.steps"] == "6"
     assert Evidence.read(folders[0]).mlflow.run_id == sent["part"]
     assert list(upload(folders)) == []
-    with pytest.raises(InputError, match="is no run"):
+    with pytest.raises(InputError, match="is not a run"):
         list(upload([tmp_path]))
 
 
