@@ -1,6 +1,7 @@
 """What a model computes, under Megatron-Core's own names and with its defaults."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Self, cast
 
 from .kinds.attention import Attention
@@ -148,16 +149,17 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
     @property
     def needs_own_layers(self) -> bool:
         """Whether Megatron's stock layer specs would compute something else, or fail."""
-        return bool(self.own_layers()) or any(kind.needs_own_spec(self) for kind in self.kinds())
+        return bool(self.own_layers()) or any(kind.needs_own_spec(self) for kind in self.kinds)
 
     def kinds_of(self, layer: int) -> list[Kind]:
         """Return a layer's mixer and its MLP."""
         return [next(k for k in kinds if k.claims(self, layer)) for kinds in (MIXERS, MLPS)]
 
-    def kinds(self) -> list[Kind]:
-        """Return the kinds that any layer has."""
+    @cached_property
+    def kinds(self) -> tuple[Kind, ...]:
+        """The kinds that any layer has. The search for a layout asks thousands of times."""
         found = {kind for layer in range(self.num_layers) for kind in self.kinds_of(layer)}
-        return [kind for kind in (*reversed(MIXERS), *reversed(MLPS)) if kind in found]
+        return tuple(kind for kind in (*reversed(MIXERS), *reversed(MLPS)) if kind in found)
 
     def has_experts(self, layer: int) -> bool:
         """Tell whether a layer's MLP is a mixture of experts."""

@@ -61,7 +61,7 @@ def families():
     for name in BUILT_IN:
         family = family_of(name)
         model = family.map_config(tiny_config(name).to_diff_dict()).model
-        kinds = ", ".join(type(kind).__name__ for kind in model.kinds())
+        kinds = ", ".join(type(kind).__name__ for kind in model.kinds)
         own = ", ".join(f"`{field}`" for field in model.own_layers()) or "the local layers' gaps"
         rows.append(
             [f"`{name}`", family.architecture, kinds, own if model.needs_own_layers else ""]

@@ -33,7 +33,7 @@ class Layout:
 
 def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> list[str]:
     """Say in each way in which a layout does not divide a model, into stages that may be uneven."""
-    cut = {what: count for kind in model.kinds() for what, count in kind.divided(model).items()}
+    cut = {what: count for kind in model.kinds for what, count in kind.divided(model).items()}
     problems = [
         f"parallel.tp={layout.tp} does not divide this model's {count} {what}"
         for what, count in cut.items()

@@ -63,7 +63,7 @@ def weights_of(model: Architecture) -> list[Weight]:
     if not model.share_embeddings_and_output_weights:
         after.append(Parameter(OUTPUT, (vocabulary, hidden)))
     # Megatron stacks each weight over the layers, unless the layers may differ.
-    stack = model.num_layers if model.moe_layer_freq == 1 and len(model.kinds()) == 2 else None
+    stack = model.num_layers if model.moe_layer_freq == 1 and len(model.kinds) == 2 else None
     return [
         *(Weight(name, None, shape, name) for name, shape, *_ in before),
         *(weight for layer in range(model.num_layers) for weight in _layer(model, layer, stack)),

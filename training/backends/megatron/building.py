@@ -123,7 +123,7 @@ def _has_fused_kernel(model: Architecture, config: Any, job: Job) -> bool:
     """Ask Transformer Engine's own dispatch, for the layers with a window and those without."""
     dispatch: Any = import_module(f"{ENGINE}.pytorch.attention.dot_product_attention.utils")
     layout, packing, length = job.layout, job.profile.data.packing, job.profile.train.seq_len
-    keys, values = next(k for k in model.kinds() if isinstance(k, Attention)).head_sizes(model)
+    keys, values = next(k for k in model.kinds if isinstance(k, Attention)).head_sizes(model)
     windows = {model.window_size if model.has_window(n) else None for n in range(model.num_layers)}
     for window in windows:
         asked = dispatch.AttentionParams(
