@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self, cast
 
+from ..common import limits
 from .kinds.attention import Attention
 from .kinds.base import Kind
 from .kinds.dense import Dense
@@ -150,6 +151,24 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
     def needs_own_layers(self) -> bool:
         """Whether Megatron's stock layer specs would compute something else, or fail."""
         return bool(self.own_layers()) or any(kind.needs_own_spec(self) for kind in self.kinds)
+
+    def oversized(self) -> dict[str, str]:
+        """Name the fields that are past a limit. Nothing may be planned for such a model."""
+        experts = self.num_moe_experts or 0
+        widths = ("_size", "_channels", "_head_dim", "_lora_rank")
+        counts = [
+            *(
+                (name, limits.WIDTH, value)
+                for name, value in vars(self).items()
+                if name.endswith(widths) and isinstance(value, int)
+            ),
+            ("num_moe_experts", limits.ALL_EXPERTS, experts * self.num_layers),
+            ("num_moe_experts", limits.EXPERTS, experts),
+            ("num_attention_heads", limits.ALL_HEADS, self.num_attention_heads * self.num_layers),
+            ("num_layers", limits.LAYERS, self.num_layers),
+        ]
+        found = ((name, limit.problem(count)) for name, limit, count in counts)
+        return {name: f"too many {problem}" for name, problem in found if problem}
 
     def kinds_of(self, layer: int) -> list[Kind]:
         """Return a layer's mixer and its MLP."""

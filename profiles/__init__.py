@@ -6,11 +6,12 @@
 - `matrix`: the nightly's
 """
 
-from ..common.errors import EnvironmentFailure, GateError, InputError, MegaferryError
+from ..common.errors import Bug, EnvironmentFailure, GateError, InputError, MegaferryError
 from .loading import load_profile
 from .settings import Profile
 
 __all__ = [
+    "Bug",
     "EnvironmentFailure",
     "GateError",
     "InputError",

@@ -1,18 +1,18 @@
 """Merge YAML profiles and `KEY=VALUE` overrides into one `Profile`."""
 
 import difflib
-import json
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from ..common import limits
 from ..common.errors import InputError, listed
+from ..common.secrets import note_secrets
 from .reading import parse_yaml, read_yaml
-from .settings import PASSED_ON, Profile, dotted
+from .settings import PASSED_ON, Profile, dotted, override_of
 
 _SHIPPED = Path(__file__).parent / "shipped"
 
@@ -33,6 +33,7 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
     for override in overrides:
         flat.update(dotted(_parse(override)))
 
+    note_secrets(flat)
     known = Profile().flat()
     problems: list[str] = []
     nested: dict[str, Any] = {}
@@ -51,6 +52,7 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
             f"{'.'.join(map(str, found['loc']))}={found['input']!r}: {found['msg'].lower()}"
             for found in error.errors()
         ]
+    problems += _too_large(merged) if merged else ()
     if merged is None or problems:
         raise InputError(listed("bad settings", problems), "docs/settings.md lists every setting.")
     return merged
@@ -58,8 +60,7 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
 
 def overrides_of(settings: Mapping[str, Any]) -> list[str]:
     """Write settings as `KEY=VALUE`."""
-    dump = partial(json.dumps, default=str, ensure_ascii=False)
-    return [f"{key}={dump(value)}" for key, value in settings.items()]
+    return [override_of(key, value) for key, value in settings.items()]
 
 
 def flags_of(profiles: Sequence[str], overrides: Sequence[str]) -> list[str]:
@@ -71,6 +72,27 @@ def flags_of(profiles: Sequence[str], overrides: Sequence[str]) -> list[str]:
 def is_shipped(profile: str) -> bool:
     """Tell whether a profile is one of ours, and not a file."""
     return profile in (path.stem for path in _SHIPPED.glob("*.yaml"))
+
+
+def _too_large(profile: Profile) -> Iterator[str]:
+    train, parallel, machine = profile.train, profile.parallel, profile.machine
+    ranks = parallel.tp * parallel.pp * parallel.cp * (parallel.dp or 1)
+    weights = profile.data.weights or (1,)
+    sizes = {
+        "train.global_batch x train.seq_len": (
+            limits.STEP_TOKENS,
+            train.global_batch * train.seq_len,
+        ),
+        "verify.max_tokens": (limits.STEP_TOKENS, profile.verify.max_tokens),
+        "parallel.*": (limits.RANKS, max(ranks, parallel.ep, parallel.vp, profile.fsdp.replicas)),
+        "machine.nodes x machine.gpus": (limits.RANKS, machine.nodes * (machine.gpus or 1)),
+        "convert.workers": (limits.WORKERS, profile.convert.workers or 0),
+        "lora.rank": (limits.ADAPTER_RANK, profile.lora.rank),
+        "data.weights": (limits.BLEND_RATIO, sum(weights) / min(weights)),
+    }
+    for key, (limit, count) in sizes.items():
+        if problem := limit.problem(count):
+            yield f"{key} asks for too many {problem}"
 
 
 def _place(nested: dict[str, Any], key: str, value: Any) -> None:
@@ -100,6 +122,6 @@ def _parse(override: str) -> dict[str, Any]:
     if not equals:
         raise InputError(f"the setting {override!r} has no value", "Write it as KEY=VALUE.")
     try:
-        return {key.strip(): parse_yaml(text)}
+        return {key.strip(): parse_yaml(text, f"the setting {key.strip()}")}
     except yaml.YAMLError:
         return {key.strip(): text}

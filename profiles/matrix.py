@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, PositiveInt, ValidationError
 from pydantic_core import ErrorDetails
 
+from ..common import limits
 from ..common.errors import InputError, listed
 from .loading import overrides_of
 from .reading import read_yaml
@@ -80,6 +81,7 @@ def read_matrix(file: str | Path | None) -> Matrix:
     except ValidationError as error:
         problems = [*map(_worded, error.errors())]
         raise InputError(listed(f"{path} is not a matrix", problems), remedy) from error
+    limits.CELLS.check(len(matrix.models) * len(matrix.layouts) * len(matrix.recipes), path)
     beside = [(path.parent / model).resolve() for model in matrix.models]
     models = [
         str(f) if f.is_dir() else model for f, model in zip(beside, matrix.models, strict=True)

@@ -77,7 +77,7 @@ class Profile(Section):
             word
             for key, value in changed(self).items()
             if key.startswith(sections)
-            for word in ("--set", f"{key}={json.dumps(value)}")
+            for word in ("--set", override_of(key, value))
         ]
 
 
@@ -119,6 +119,12 @@ def idle_settings(profile: Profile, lacking: Sequence[Needs]) -> Iterator[str]:
     for key in changed(profile):
         if unmet := [need for need in declared(key).needs if need in lacking]:
             yield f"{key} has no effect without {unmet[0]}"
+
+
+def override_of(key: str, value: object) -> str:
+    """Write a setting as `KEY=VALUE`, which reads back as that value."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return f"{key}={text if text.isprintable() else json.dumps(value, default=str)}"
 
 
 def _only[T](kind: type[T], tags: Sequence[object]) -> list[T]:

@@ -1,12 +1,14 @@
 """A family: one architecture's config fields and tensor rules, as data."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ...common import limits
 from ..architecture import Architecture
 from .coverage import Fate, unmapped
-from .fields import FULL, MOST_LAYERS, Config, Field, Settings
+from .fields import FULL, Config, Field, Settings
 from .rules import Forms
 
 
@@ -87,7 +89,7 @@ class Family:
         for mapped in self.fields:
             try:
                 produced = mapped.to_megatron(config)
-            except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+            except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
                 fates |= _blame(mapped, entries, error)
                 continue
             settings |= produced
@@ -97,7 +99,7 @@ class Family:
         # transformers writes this list into some configs whose family does not read it.
         types = entries.get("layer_types")
         if "window_size" not in settings and types == [FULL] * min(
-            settings.get("num_layers", 0), MOST_LAYERS
+            settings.get("num_layers", 0), limits.LAYERS.most
         ):
             fates.setdefault("layer_types", Fate("layer_types", "mapped", "no layer has a window"))
 
@@ -136,6 +138,8 @@ class Family:
         if usual in self.ignored:
             return Fate(name, "ignored", self.ignored[usual])
         if usual == self.extra_layers:
+            if type(entries[name]) is int and (problem := limits.LAYERS.problem(entries[name])):
+                return Fate(name, "refused", f"too many {problem}")
             return Fate(name, "ignored", "multi-token-prediction layers are carried, not run")
         if name in ignore:
             return Fate(name, "ignored", "listed in convert.ignore_fields")
@@ -146,13 +150,9 @@ class Family:
             "num_query_groups": model.num_attention_heads % model.num_query_groups
             and f"does not divide the {model.num_attention_heads} attention heads",
             "kv_channels": model.kv_channels < 1 and "leaves no width for a head",
-            "num_layers": model.num_layers > MOST_LAYERS
-            and f"is above the limit of {MOST_LAYERS:,}",
-            "num_moe_experts": (model.num_moe_experts or 0) > MOST_LAYERS
-            and f"is above the limit of {MOST_LAYERS:,}",
-            "moe_router_topk": model.moe_router_topk > (model.num_moe_experts or MOST_LAYERS)
+            "moe_router_topk": model.moe_router_topk > (model.num_moe_experts or math.inf)
             and f"is more than the {model.num_moe_experts} experts",
-        }
+        } | model.oversized()
         names = {getattr(mapped, "megatron", None): mapped.names[0] for mapped in self.fields}
         return [Fate(names.get(k, k), "refused", str(text)) for k, text in problems.items() if text]
 

@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ...common import limits
 from ..architecture import Architecture
 
 type Settings = dict[str, Any]
 
 SLIDING, FULL = "sliding_attention", "full_attention"
-#: More are refused, and so are more experts.
-MOST_LAYERS = 4096
 
 
 class Config:
@@ -131,7 +130,7 @@ def is_on(value: Any) -> bool:
 
 def layers_of(config: Config) -> range:
     """Return the numbers of a model's layers, for a field that decides layer by layer."""
-    return range(min(config.num_hidden_layers, MOST_LAYERS))
+    return range(min(config.num_hidden_layers, limits.LAYERS.most))
 
 
 def flag(name: str, megatron: str, *, inverted: bool = False) -> Choice:

@@ -1,17 +1,17 @@
-"""Limits and checks for files that come from elsewhere."""
+"""Checks for files that come from elsewhere."""
 
 import json
+import math
+import reprlib
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
-from ...common.errors import InputError
-
-#: The largest header, index or pickle that is read. DeepSeek-V3's index has 9 MB.
-MOST_HEADER_BYTES = 1 << 30
-#: The most tensors in one model. DeepSeek-V3 has 92,000.
-MOST_TENSORS = 2_000_000
+from ...common import limits
+from ...common.errors import InputError, outage
+from ...common.limits import Limit
 
 FETCH_AGAIN = "Download or copy it again."
+_BRIEF = reprlib.Repr(maxlevel=2, maxstring=300)
 
 
 class DamagedError(InputError):
@@ -30,7 +30,7 @@ def inside(folder: Path, name: object, *, named_by: Path) -> Path:
     path = PurePosixPath(name) if isinstance(name, str) and "\0" not in name else None
     if path is None or not path.parts or path.is_absolute() or ".." in path.parts:
         raise DamagedError(
-            f"{named_by} names the file {name!r}, which lies outside its folder",
+            f"{named_by} names the file {_BRIEF.repr(name)}, which lies outside its folder",
             "Do not trust this checkpoint; get it again from its publisher.",
         )
     return folder / path
@@ -42,7 +42,8 @@ def check_present(path: Path) -> int:
         with path.open("rb") as file:
             start = file.read(32)
     except OSError as error:
-        raise DamagedError(f"cannot read {path}: {error.strerror}") from error
+        cause = f"cannot read {path}: {error.strerror}"
+        raise outage(OSError(error.errno, cause)) or DamagedError(cause) from error
     if start.startswith(b"version https://git-lfs"):
         raise DamagedError(
             f"{path} is a Git LFS pointer, not the file itself", "Run `git lfs pull` in its folder."
@@ -50,15 +51,9 @@ def check_present(path: Path) -> int:
     return path.stat().st_size
 
 
-def check_limit(count: int, most: int, what: str) -> None:
-    """Refuse a size that no real model reaches, before memory is spent on it."""
-    if count > most:
-        raise DamagedError(f"{what} is {count:,}, above the limit of {most:,}")
-
-
-def read_header_file(path: Path) -> bytes:
+def read_header_file(path: Path, limit: Limit = limits.HEADER_BYTES) -> bytes:
     """Read a file that describes others."""
-    check_limit(check_present(path), MOST_HEADER_BYTES, f"the size of {path}")
+    limit.check(check_present(path), path)
     return path.read_bytes()
 
 
@@ -73,24 +68,28 @@ def parse_json(content: bytes, path: Path) -> dict[str, Any]:
         return found
 
     try:
-        parsed = json.loads(content, object_pairs_hook=unique)
-    except (ValueError, RecursionError) as error:
+        parsed: Any = json.loads(content, object_pairs_hook=unique)
+    except RecursionError:
+        parsed = None
+        limits.NESTING.check(math.inf, path)
+    except ValueError as error:
         raise DamagedError(
             f"{path} is not valid JSON: {error}", "Fix the file, or download it again."
         ) from error
     if not isinstance(parsed, dict):
         raise DamagedError(f"{path} holds no JSON object")
+    limits.NESTING.check(limits.nesting(parsed), path)
     return cast("dict[str, Any]", parsed)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, limit: Limit = limits.HEADER_BYTES) -> dict[str, Any]:
     """Read a file that holds one JSON object."""
-    return parse_json(read_header_file(path), path)
+    return parse_json(read_header_file(path, limit), path)
 
 
 def sizes(values: Any) -> tuple[int, ...]:
     """Return a shape or offsets from a header, or raise `ValueError`."""
     found = tuple(values)
     if len(found) > 8 or not all(type(n) is int and 0 <= n < 2**48 for n in found):
-        raise ValueError(f"{values!r} is not a shape")
+        raise ValueError(f"{_BRIEF.repr(values)} is not a shape")
     return found

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any, cast
 
+from ...common import limits
 from ...common.errors import listed
 from . import safetensors, torch_file
 from .chunks import StoredTensor
-from .files import MOST_TENSORS, DamagedError, check_limit, inside, read_json
+from .files import DamagedError, inside, read_json
 
 
 def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[Path]]:
@@ -17,7 +18,7 @@ def read_weights(path: Path) -> tuple[dict[str, StoredTensor], list[Path]]:
     if not isinstance(index, dict):
         raise DamagedError(f"{path} has no weight_map")
     index = cast("dict[str, Any]", index)
-    check_limit(len(index), MOST_TENSORS, f"the number of tensors in {path}")
+    limits.TENSORS.check(len(index), path)
     shards = sorted({inside(path.parent, name, named_by=path) for name in index.values()})
 
     tensors: dict[str, StoredTensor] = {}

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ...common import limits
 from ..boxes import whole
 from ..tensors import DTYPES, TensorInfo
 from .chunks import Chunk, Payload, StoredTensor, row_major
-from .files import DamagedError, check_limit, check_present, parse_json, sizes
+from .files import DamagedError, check_present, parse_json, sizes
 
 DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items()}
-# The safetensors library's own limit.
-_MOST_HEADER_BYTES = 100_000_000
 
 
 def read_file(path: Path) -> dict[str, StoredTensor]:
@@ -22,7 +21,7 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
         length = int.from_bytes(file.read(8), "little")
         if 8 + length > size:
             raise DamagedError(f"{path} is cut short, or is not a safetensors file")
-        check_limit(length, _MOST_HEADER_BYTES, f"the header size of {path}")
+        limits.SAFETENSORS_BYTES.check(length, path)
         header = parse_json(file.read(length), path)
     header.pop("__metadata__", None)
 

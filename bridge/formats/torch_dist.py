@@ -8,19 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...common import limits
 from ..boxes import Box, at, shape_of, tiles
 from ..tensors import DTYPES, TensorInfo
 from . import torch_file
 from .chunks import Chunk, Payload, StoredTensor, chunk_info
-from .files import (
-    MOST_TENSORS,
-    DamagedError,
-    check_limit,
-    check_present,
-    inside,
-    read_header_file,
-    sizes,
-)
+from .files import DamagedError, check_present, inside, read_header_file, sizes
 from .pickling import Pickled, called, dumps, instance, named
 from .unpickling import unpickle
 
@@ -67,7 +60,7 @@ def read_folder(folder: Path) -> Contents:
     metadata = unpickle(read_header_file(path), path)
     with torch_file.parsing(path):
         described = metadata.state["state_dict_metadata"]
-        check_limit(len(described), MOST_TENSORS, f"the number of entries in {path}")
+        limits.TENSORS.check(len(described), path)
         spans = {
             (index.state["fqn"], index.state.get("offset")): _span(info.state)
             for index, info in metadata.state["storage_data"].items()

@@ -12,10 +12,11 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+from ...common import limits
 from ..boxes import whole
 from ..tensors import DTYPES, TensorInfo
 from .chunks import Checksum, Chunk, Payload, StoredTensor, row_major, span_of
-from .files import MOST_HEADER_BYTES, DamagedError, check_limit, check_present, sizes
+from .files import DamagedError, check_present, sizes
 from .pickling import called, dumps, named, persistent
 from .unpickling import Inert, unpickle
 
@@ -92,7 +93,7 @@ def load(
             if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
                 raise ValueError("it is compressed, which torch.save never does")
             described = archive.getinfo(f"{folder}/data.pkl")
-            check_limit(described.file_size, MOST_HEADER_BYTES, f"the pickle size in {path}")
+            limits.HEADER_BYTES.check(described.file_size, path)
             pickled = _record(file, offset, length, described)
             content = os.pread(file.fileno(), pickled.length, pickled.offset)
             if pickled.crc not in (0, zlib.crc32(content)):

@@ -12,9 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-from ...common.errors import InputError
+from ...common import limits
+from ...common.errors import InputError, outage
 from ..tensors import DTYPES
-from .files import DamagedError
+from .files import DamagedError, sizes
 
 _CHECKPOINT = "torch.distributed.checkpoint"
 # What describes tensors. Megatron-Core hands `.metadata` to the real unpickler, so every name here
@@ -75,7 +76,7 @@ _STATE_PREFIXES = (
     "transformer_engine.",
     "types.SimpleNamespace",
 )
-_CONTAINERS: dict[str, Any] = {"collections.OrderedDict": OrderedDict, "torch.Size": tuple}
+_CONTAINERS: dict[str, Any] = {"collections.OrderedDict": OrderedDict, "torch.Size": sizes}
 
 
 class Inert:
@@ -107,10 +108,44 @@ class UnsafePickleError(InputError):
     """A pickle asks for something that no checkpoint needs."""
 
 
-class _Unpickler(pickle.Unpickler):
+def _counting(make: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Bound the tuples within a new one, because hashing it visits them all, recursively."""
+
+    def load(self: Any) -> None:
+        make(self)
+        made, counts = self.stack[-1], self.tuples
+        if tuple in map(type, made):
+            count = sum(1 + counts.get(id(t), (0,))[0] for t in made if type(t) is tuple)
+            limits.TUPLES.check(count, self.path)
+            counts[id(made)] = count, made
+
+    return load
+
+
+def _build(self: Any) -> None:
+    """Give a state to data alone. A function would take it for its attributes."""
+    if not isinstance(self.stack[-2], Inert | OrderedDict):
+        raise pickle.UnpicklingError("a state belongs to no object")
+    _PURE.load_build(self)
+
+
+_PURE: Any = pickle._Unpickler  # pyright: ignore[reportPrivateUsage]
+_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+
+
+class _Unpickler(_PURE):
+    """Python's own unpickler. The one in C fills gigabytes if five bytes of a file say so."""
+
+    dispatch: ClassVar[dict[int, Any]] = {
+        code: _counting(load) if code in _TUPLES else load
+        for code, load in _PURE.dispatch.items()
+        if code not in pickle.BYTEARRAY8
+    } | {pickle.BUILD[0]: _build}
+
     def __init__(self, file: IO[bytes], path: Path, allowed: Callable[[str], bool]) -> None:
-        super().__init__(file)
-        self._path, self._allowed = path, allowed
+        _PURE.__init__(self, file)
+        self.path, self._allowed = path, allowed
+        self.tuples: dict[int, tuple[int, object]] = {}
 
     def find_class(self, module: str, name: str, /) -> Any:
         full = f"{module}.{name}"
@@ -118,7 +153,7 @@ class _Unpickler(pickle.Unpickler):
             return _CONTAINERS[full]
         if not self._allowed(full):
             raise UnsafePickleError(
-                f"{self._path} asks to run {full}, which is not on the allow-list; nothing was run",
+                f"{self.path} asks to run {full}, which is not on the allow-list; nothing was run",
                 "Do not trust this file. If it is your own, save it again with weights alone.",
             )
         return _stand_in(full)
@@ -142,7 +177,8 @@ def unpickle(content: bytes | IO[bytes], path: Path, *, trainer_state: bool = Fa
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
         return _Unpickler(file, path, allowed).load()
-    except UnsafePickleError:
+    except InputError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise DamagedError(f"{path} holds a damaged pickle: {error}") from error
+        failure = outage(error) if isinstance(error, OSError) else None
+        raise failure or DamagedError(f"{path} holds a damaged pickle: {error!r:.200}") from error

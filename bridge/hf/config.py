@@ -1,5 +1,7 @@
 """A Hugging Face `config.json`, with its family and the fate of each entry."""
 
+import json
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -51,8 +53,9 @@ class HFConfig:
             return self.model
         remedy = "docs/families.md says what is supported."
         if unknown := [fate.name for fate in refused if fate.reason.startswith("unknown")]:
-            override = f"convert.ignore_fields=[{','.join(unknown)}]"
-            remedy += f" If you know that a field has no effect, add --set '{override}'."
+            names = (name if name.isidentifier() else json.dumps(name) for name in unknown)
+            override = shlex.quote(f"convert.ignore_fields=[{','.join(names)}]")
+            remedy += f" If you know that a field has no effect, add --set {override}."
         problems = [f"{fate.name}: {fate.reason}" for fate in refused]
         raise InputError(listed("config.json cannot be mapped", problems), remedy)
 

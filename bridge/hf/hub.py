@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from ...common import limits
 from ...common.errors import EnvironmentFailure, InputError
 from ..formats.files import read_json
 from ..formats.safetensors import DTYPE_NAMES
@@ -60,7 +61,9 @@ def assets(folder: Path) -> list[Path]:
     """List the config, tokenizer and licence files of a model's folder."""
     paths = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
     names = _assets(path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    return [folder / name for name in names]
+    found = [folder / name for name in names]
+    limits.ASSET_BYTES.check(sum(path.stat().st_size for path in found), folder)
+    return found
 
 
 def _assets(names: Iterable[str]) -> list[str]:

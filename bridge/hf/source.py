@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...common import limits
 from ...common.errors import InputError, listed
 from ...common.fingerprints import stamp
 from ...profiles.settings import Convert
@@ -88,7 +89,7 @@ def config_bytes(entries: Mapping[str, object]) -> bytes:
 
 def read_config(location: hub.Location, options: Convert) -> HFConfig:
     """Read and map a model's config."""
-    return map_config(read_json(location.folder / hub.CONFIG), options)
+    return map_config(read_json(location.folder / hub.CONFIG, limits.CONFIG_BYTES), options)
 
 
 def open_source(location: hub.Location, options: Convert) -> Source:

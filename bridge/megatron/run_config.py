@@ -6,6 +6,8 @@ from typing import Any, cast
 
 import yaml
 
+from ...common import limits
+from ...profiles.reading import FAST_LOADER, parse_yaml
 from ..architecture import Architecture, Model
 from ..formats.files import DamagedError, read_header_file
 from .arguments import LAYER_SPEC
@@ -57,9 +59,8 @@ def write(model: Architecture, dtype: str) -> bytes:
 
 def read(path: Path) -> tuple[dict[str, Any], str | None]:
     """Return a file's settings under Megatron's names, and any class or spec that they omit."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        content = yaml.load(read_header_file(path), loader)
+        content = parse_yaml(read_header_file(path, limits.YAML_BYTES), path, FAST_LOADER)
         described, tokenizer = dict(content["model"]), dict(content.get("tokenizer") or {})
         stated: dict[str, Any] = described | dict(described.get("transformer") or {})
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:

@@ -5,6 +5,7 @@ from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+from ...common import limits
 from ...common.errors import InputError, listed
 from ..architecture import Architecture, OwnLayers, Yarn, frozen
 from ..families.registry import BUILT_IN
@@ -98,6 +99,7 @@ class StoredConfig:
             stated = {field.name: field.default for field in fields(OwnLayers)} | stated
         found = replace(model, **stated)
         try:
+            self._check_size(found)
             return found if found.differences(model) else model
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise InputError(
@@ -127,12 +129,16 @@ class StoredConfig:
             raise InputError(f"{self.origin} cannot tell what {self.custom} computes", LIKE)
         if lacking := [name for name in needed if name not in stated]:
             raise InputError(f"{self.origin} cannot tell: {', '.join(lacking)}", LIKE)
-        model = Architecture.of(stated)
+        self._check_size(model := Architecture.of(stated))
         for family in BUILT_IN.values():
             if entries := family.describe(model):
                 # Which tokens are special is the tokenizer's to say; the defaults would be a guess.
                 return entries | dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
         raise InputError(f"no family computes what {self.origin} describes", LIKE)
+
+    def _check_size(self, model: Architecture) -> None:
+        if problems := [f"{name}: {problem}" for name, problem in model.oversized().items()]:
+            raise InputError(listed(f"{self.origin} is past a limit", problems), limits.REMEDY)
 
     def _stated(self) -> dict[str, Any]:
         stated = {name: frozen(value) for name, value in self.settings.items() if name in _FIELDS}

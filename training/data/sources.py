@@ -21,11 +21,11 @@ from .documents import (
     Documents,
     Encoded,
     cached,
-    describe_indexed,
     encode,
     write_documents,
 )
 from .files import HubDataset, files_of, is_hub, read_file
+from .indexed import describe_indexed
 from .packing import Sequences, pack
 
 # So short that the default run passes over it several times, and its loss visibly falls.
