@@ -30,6 +30,8 @@ def _show(evidence: Evidence) -> None:
         "Status",
         "Result",
     )
+    for warning in evidence.warnings:
+        say(f"Warning: {warning}.", "yellow")
     for step in evidence.lossy_steps:
         say(f"Lossy step: {step}.", "yellow")
     for gate in evidence.gates:

@@ -18,6 +18,7 @@ def runs(as_json: Json = False) -> None:
         from ..tasks.runs import catalog
         from .tables import say, table
 
+        _mark_crashed()
         found = catalog.runs()
         stated = [
             asdict(r) | {"folder": str(r.folder), "changed": r.changed.isoformat()} for r in found
@@ -47,6 +48,7 @@ def upload(
         from .tables import say
 
         configure()
+        _mark_crashed()
         sent: list[dict[str, str]] = []
         result.document = {"uploaded": sent}
         for folder, evidence in upload(folders or ()):
@@ -69,9 +71,9 @@ def clean(
         from ..tasks.runs import cleaning
         from .tables import say, table
 
+        _mark_crashed()
         found = cleaning.candidates(older_than)
-        for candidate in found if delete else ():
-            cleaning.remove(candidate)
+        found = [*map(cleaning.remove, found)] if delete else found
         freed = sum(candidate.nbytes for candidate in found if not candidate.kept_because)
         fate = "removed" if delete else "would be removed"
         rows = [
@@ -104,3 +106,13 @@ def doctor(as_json: Json = False) -> None:
         result.show = lambda: table([(f.name, f.status, f.detail) for f in findings])
         if failed := [finding.name for finding in findings if finding.status == "failed"]:
             raise EnvironmentFailure(f"not in order: {', '.join(failed)}", "The report says why.")
+
+
+def _mark_crashed() -> None:
+    """Prefect takes seconds to import, so only if a flow was killed."""
+    from ..tasks.tracking import open_runs
+
+    if open_runs.abandoned("prefect") or open_runs.abandoned("mlflow"):
+        from ..flows.service.crashes import mark_crashed
+
+        mark_crashed()

@@ -12,7 +12,7 @@ from typing import Any
 
 import typer
 
-from ..common.errors import EnvironmentFailure, MegaferryError
+from ..common.errors import blame
 from ..common.text import printable
 from .progress import Reporter
 
@@ -68,10 +68,10 @@ def command(*, as_json: bool) -> Generator[tuple[Result, Reporter]]:
     try:
         with _stdout_to_stderr(), Reporter() as reporter:
             yield result, reporter
-    except MegaferryError as error:
-        failure = error
-    except OSError as error:
-        failure = EnvironmentFailure(str(error), "Check the disk, then run the command again.")
+    except (typer.Exit, typer.Abort):
+        raise
+    except Exception as error:
+        failure = blame(error)
     except KeyboardInterrupt:
         print("Interrupted. The same command continues where this one stopped.", file=sys.stderr)
         raise typer.Exit(130) from None

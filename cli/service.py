@@ -91,6 +91,6 @@ def join(
         from ..training.node import join
 
         reporter.doing(f"waiting for the job in {folder}, and then training as one of its nodes")
-        ended = join(RunFolder(folder).private / "training")
+        ended = join(RunFolder(folder).workspace)
         result.document = {"log": str(ended.log)}
         result.show = lambda: print("This node's ranks have ended.")

@@ -30,6 +30,7 @@ def verify(
         from ..tasks.preflight.verification import preflight_verification
         from ..training.planning.devices import hiding_unusable_gpus
         from ..validation.evidence import VERIFICATION, Evidence
+        from ..validation.reports.files import REPORT, withdraw
         from ..validation.subject import Subject, recheck_command
         from .evidence import present
 
@@ -39,14 +40,15 @@ def verify(
         source = open_source(location, profile.convert).check()
         again = recheck_command(str(location), opened.folder, profile)
 
+        withdraw(folder)
         reporter.doing("verify: loading Megatron-Core and transformers")
         os.environ.update(hiding_unusable_gpus(profile))
         from ..validation import verification
-        from ..validation.reports.pages import REPORT, write_reports
+        from ..validation.reports.pages import write_reports
 
         subject = Subject(source, opened, profile, again)
         findings = verification.verify(subject, lambda gate: reporter.doing(f"verify: {gate}"))
         paths = {"report": str(folder / REPORT)}
         evidence = Evidence.conclude(findings, VERIFICATION, model=location.name, paths=paths)
         write_reports(evidence, folder)
-        present(evidence, result)
+        present(Evidence.read(folder), result)

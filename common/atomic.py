@@ -1,14 +1,11 @@
-"""Write a folder beside its destination, and rename it into place only when it is complete."""
+"""Write files whole or not at all, and check where they are to go."""
 
 import errno
 import os
 import shutil
 from collections.abc import Generator, Iterable
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from .errors import EnvironmentFailure, InputError
 
@@ -30,12 +27,20 @@ def writing(path: Path) -> Generator[None]:
 def write_file(path: Path, content: bytes) -> None:
     """Write a small file and flush it. It is replaced whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.partial")
-    with unfinished.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    (hidden := unfinished(path)).unlink(missing_ok=True)  # It may be a link.
+    try:
+        with hidden.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        hidden.replace(path)
+    finally:
+        hidden.unlink(missing_ok=True)
+
+
+def unfinished(path: Path) -> Path:
+    """Return the hidden name under which a file or a folder is written."""
+    return path.with_name(f".{path.name}.partial")
 
 
 def flush_folder(folder: Path) -> None:
@@ -47,21 +52,16 @@ def flush_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-@contextmanager
-def exclusively(lock: Path, guarded: Path) -> Generator[None]:
-    """Hold a lock file, which the system releases however the process ends."""
-    held = FileLock(lock, blocking=False, thread_local=False)
-    with writing(guarded):
-        try:
-            held.acquire()
-        except Timeout:
-            raise InputError(
-                f"another job is writing {guarded}", "Wait for it, or give another destination."
-            ) from None
-    try:
-        yield
-    finally:
-        held.release()
+def flush_tree(folder: Path) -> None:
+    """Do so for all folders within one, and for the files that a library has left unflushed."""
+    for inner, _, names in folder.walk():
+        for path in (*(inner / name for name in names), inner):
+            flush_folder(path)
+
+
+def is_full(folder: Path) -> bool:
+    """Tell whether a process may have been unable even to write why it failed."""
+    return shutil.disk_usage(folder).free < 1 << 16
 
 
 def is_occupied(path: Path) -> bool:
@@ -80,115 +80,3 @@ def check_apart(destination: Path, sources: Iterable[Path]) -> None:
     parent = next(folder for folder in destination.parents if folder.exists())
     if not parent.is_dir():
         raise InputError(f"{parent} is a file, not a folder", "Give another destination.")
-
-
-def check_destination(destination: Path, *, force: bool) -> None:
-    """Refuse to replace anything unasked, and to replace what cannot be renamed."""
-    if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
-        raise InputError(
-            f"{destination} is a mount point or holds the current folder, so it cannot be replaced",
-            "Give a new folder inside it.",
-        )
-    if is_occupied(destination) and not force:
-        raise InputError(
-            f"{destination} exists already", "Give another destination, or --force to replace it."
-        )
-
-
-@dataclass(frozen=True)
-class Staging:
-    """The hidden folder in which one job builds its destination.
-
-    Attributes:
-        destination: Where the result goes.
-        fingerprint: Names the job. What another job left behind is discarded.
-    """
-
-    destination: Path
-    fingerprint: str
-
-    @property
-    def folder(self) -> Path:
-        """Holds the lock, the marks of finished shards, and `output`."""
-        return staging_folder(self.destination)
-
-    @property
-    def output(self) -> Path:
-        """Becomes the destination."""
-        return self.folder / "output"
-
-    @property
-    def published(self) -> bool:
-        """Whether this job has renamed its result into place, and has only to clear up."""
-        return self._mark("complete").exists() and not self.output.exists()
-
-    def is_finished(self, shard: int) -> bool:
-        """Tell whether a shard has reached the disk."""
-        return self._mark(shard).exists()
-
-    def finish(self, shard: int) -> None:
-        """Record that a shard has reached the disk."""
-        self._mark(shard).touch()
-
-    def _mark(self, name: object) -> Path:
-        return self.folder / self.fingerprint / str(name)
-
-    @contextmanager
-    def claimed(self, *, force: bool) -> Generator[None]:
-        """Hold the destination for this job, and clear up unless there is work to continue."""
-        if not self.folder.exists():
-            check_destination(self.destination, force=force)
-        with exclusively(self.folder / "lock", self.destination):
-            try:
-                if not self.published:
-                    check_destination(self.destination, force=force)
-                    self._prepare()
-                yield
-            except InputError:
-                self._clear()
-                raise
-            finally:
-                if self.published or not any(self._mark("").glob("*")):
-                    self._clear()
-
-    def _prepare(self) -> None:
-        with writing(self.destination):
-            self._restore()
-            if not (self._mark("").exists() and self.output.exists()):
-                self._empty()
-                self.output.mkdir()
-                self._mark("").mkdir()
-
-    def publish(self) -> None:
-        """Flush the result and rename it into place."""
-        for folder, _, _ in self.output.walk():
-            flush_folder(folder)
-        self._mark("complete").touch()
-        if is_occupied(self.destination):
-            self.destination.rename(self.folder / "replaced")
-        self.output.rename(self.destination)
-        flush_folder(self.destination.parent)
-
-    def _restore(self) -> None:
-        """Put back what a job had moved aside when it was killed between its two renames."""
-        replaced = self.folder / "replaced"
-        if replaced.exists() and not self.destination.exists():
-            replaced.rename(self.destination)
-
-    def _empty(self) -> None:
-        # The marks go first, so that none outlives the shard that it vouches for.
-        entries = [entry for entry in self.folder.iterdir() if entry.name != "lock"]
-        for entry in sorted(entries, key=lambda entry: entry.name in ("output", "replaced")):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
-    def _clear(self) -> None:
-        with suppress(FileNotFoundError):
-            self._restore()
-            self._empty()
-            (self.folder / "lock").unlink()
-            self.folder.rmdir()
-
-
-def staging_folder(destination: Path) -> Path:
-    """Return the hidden folder in which a destination is built."""
-    return destination.with_name(f".{destination.name}.megaferry-partial")

@@ -71,7 +71,8 @@ def outage(error: BaseException) -> EnvironmentFailure | None:
         return EnvironmentFailure(f"the disk is full: {said}", f"Free some space, {again}")
     if isinstance(error, MemoryError) or _SAYS_NO_MEMORY.search(said):
         return EnvironmentFailure(f"memory ran out: {error!r}", f"Free some, or use less, {again}")
-    if number in _OUTAGES or isinstance(error, ConnectionError | TimeoutError):
+    is_remote = any(kind.__module__ == "httpx" for kind in type(error).__mro__)
+    if number in _OUTAGES or is_remote or isinstance(error, ConnectionError | TimeoutError):
         return EnvironmentFailure(said or repr(error), f"Check the disk and the network, {again}")
     return None
 

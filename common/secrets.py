@@ -28,7 +28,7 @@ def note_secrets(settings: Mapping[str, Any]) -> None:
     """From now on, hide the values of the settings whose names say that they are secret."""
 
     def note(key: str, text: str) -> str:
-        if _SECRET_KEY.search(key) and not _SEALED.fullmatch(text):
+        if _SECRET_KEY.search(key) and not text.startswith(("${", "<", "[")):
             _noted.add(text)
         return text
 

@@ -10,6 +10,7 @@ from ..profiles.loading import load_profile
 from ..tasks import conversion as tasks
 from ..tasks.reporting import summarize
 from ..tasks.tracking.tracker import tracked
+from ..validation.reports.rendering import as_markdown
 from .job import job
 
 
@@ -56,7 +57,7 @@ def convert(
         seconds = time.monotonic() - started
         tracker.log_metrics({"bytes": conversion.nbytes, "seconds": seconds}, 0)
         tracker.end("FINISHED")
-        lines = [f"Wrote {size(conversion.nbytes)} to `{written}` in {seconds:.1f} s."]
+        lines = [f"Wrote {size(conversion.nbytes)} to {written} in {seconds:.1f} s."]
         lines += [f"Lossy step: {step}." for step in conversion.lossy_steps]
-        summarize("\n\n".join(lines), tracker)
+        summarize("\n\n".join(map(as_markdown, lines)), tracker)
     return written

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date
 from functools import wraps
 from pathlib import Path
@@ -13,10 +13,14 @@ from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
 from prefect.runtime import flow_run
 
-from ..common.errors import GateError, InputError
+from ..common.errors import GateError, InputError, blamed
+from ..common.secrets import redacted_data
 from ..common.text import printable
+from ..profiles.loading import load_profile
 from ..tasks.runs import catalog
+from ..tasks.tracking import open_runs
 from ..validation.evidence import Evidence
+from .service.crashes import mark_crashed
 from .service.server import reach_prefect
 
 #: The parameters that name something to be written.
@@ -29,6 +33,12 @@ class _Job[**P, R](Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         reach_prefect()
         return super().__call__(*args, **kwargs)  # pyright: ignore[reportUnknownVariableType]
+
+    def serialize_parameters(self, parameters: Any) -> dict[str, Any]:
+        """Keep secrets out of what Prefect stores. The function gets its arguments as they are."""
+        with suppress(InputError):  # The flow reports it. Until then, its secrets have been noted.
+            load_profile(parameters.get("profiles") or (), parameters.get("overrides") or ())
+        return redacted_data(super().serialize_parameters(parameters))
 
 
 class _Relay(APILogHandler):
@@ -47,10 +57,12 @@ def job[**P, R](function: Callable[P, R]) -> Flow[P, R]:
 
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        open_runs.note("prefect", str(flow_run.id))
         _check_destinations()
+        mark_crashed()
         if out := flow_run.parameters.get("out"):
             catalog.register(Path(out).expanduser().resolve())
-        with _relayed_log():
+        with _relayed_log(), blamed():
             return function(*args, **kwargs)
 
     def name() -> str:
@@ -58,7 +70,12 @@ def job[**P, R](function: Callable[P, R]) -> Flow[P, R]:
         subject = Path(next((str(value) for value in given if value), str(date.today()))).name
         return f"{function.__name__} {subject.partition('@')[0]}"
 
-    return _Job(run, flow_run_name=name, persist_result=False)
+    ends: Any = {f"on_{end}": [_forget] for end in ("completion", "failure", "crashed")}
+    return _Job(run, flow_run_name=name, persist_result=False, **ends)
+
+
+def _forget(flow: object, flow_run: Any, state: object) -> None:
+    open_runs.close("prefect", str(flow_run.id))
 
 
 def passed(evidence: Evidence) -> Evidence:

@@ -1,13 +1,12 @@
 """The main job: download, config map, import, verify, train, export, report."""
 
-from functools import partial
-
 from ..bridge.hf.source import read_config
-from ..bridge.megatron.checkpoint import open_checkpoint
 from ..profiles.stored import fingerprint
 from ..tasks.preflight.request import Request
 from ..tasks.preflight.training import TrainingJob, preflight_migration
 from ..tasks.reporting import report
+from ..tasks.runs.folder import this_machine
+from ..tasks.runs.receipts import listing_of
 from ..tasks.tracking.tracker import tracked
 from ..tasks.verification import verify
 from ..training.planning.layout import layout_to_check
@@ -56,7 +55,12 @@ def _verify(given: TrainingJob) -> Findings:
     exact = profile.model_copy(
         update={"convert": profile.convert.model_copy(update={"dtype": None})}
     )
-    files = open_checkpoint(folder.megatron).fingerprint()
+    files = listing_of(folder.megatron), this_machine()
     layout = layout_to_check(read_config(location, profile.convert).architecture, profile)
     inputs = fingerprint("verify", profile, given.start.fingerprint, files, layout)
-    return folder.once("verify", partial(verify, location, folder.megatron, exact), inputs=inputs)
+
+    def work() -> Findings:
+        given.start.seen.check()
+        return verify(location, folder.megatron, exact)
+
+    return folder.once("verify", work, inputs=inputs)

@@ -1,13 +1,15 @@
 """The nightly regression: migrate every cell of a matrix, and compare it with its good runs."""
 
 import logging
-import shutil
+from contextlib import suppress
 
-from ..common.errors import GateError, InputError, MegaferryError
+from ..common.errors import Bug, EnvironmentFailure, GateError, InputError, blame
+from ..common.locks import InUse
 from ..profiles.matrix import Cell
 from ..tasks.preflight.nightly import NightlyJob, preflight_nightly
 from ..tasks.preflight.request import Request
 from ..tasks.reporting import report
+from ..tasks.runs.cleaning import remove_weights
 from ..tasks.tracking.baselines import check_regression
 from ..tasks.tracking.tracker import Tracker, tracked
 from ..validation.evidence import Evidence, FailedCase, Findings, Location, Owner, judged, skipped
@@ -66,18 +68,30 @@ def _run(cell: Cell, given: NightlyJob, tracker: Tracker, accept: bool) -> Findi
         _log.warning("%s", case.symptom)
         return judged(cell.name, [case], {}, {}) + skipped(gate_of(cell.name), "the cell failed")
 
-    command = given.recheck_command
-    compared = check_regression(cell.name, evidence, given.matrix, tracker, command, accept)
-    if compared.holds(()):  # Nobody needs these weights, and they would fill the disk in a month.
-        for weights in (folder.megatron, folder.trained, folder.hf, folder.adapter):
-            shutil.rmtree(weights, ignore_errors=True)
     gates = sum(gate.status == "passed" for gate in evidence.gates)
-    return judged(cell.name, [], {"passed_gates": gates}, {}) + compared
+    findings = judged(cell.name, [], {"passed_gates": gates}, {})
+    command, gate = given.recheck_command, gate_of(cell.name)
+    try:
+        compared = check_regression(cell.name, evidence, folder.path, given.matrix, command, accept)
+    except EnvironmentFailure as error:
+        case = FailedCase(
+            gate=gate,
+            owner="environment",
+            symptom=f"{cell.name} was not compared with its good runs: {error.cause}",
+            fix_actions=[error.remedy],
+            recheck_command=command,
+        )
+        return findings + judged(gate, [case], {}, {})
+    if compared.holds(()):  # Nobody needs these weights, and they would fill the disk in a month.
+        with suppress(InUse):
+            remove_weights(folder)
+    return findings + compared
 
 
 def _case(cell: Cell, given: NightlyJob, error: Exception) -> FailedCase:
-    known = error if isinstance(error, MegaferryError) else MegaferryError(repr(error))
+    known = blame(error)
     owner: Owner = "config" if isinstance(error, InputError) else "environment"
+    owner = "megaferry" if isinstance(known, Bug) else owner
     what, location = "could not run", Location()
     if isinstance(error, GateError):
         evidence = Evidence.read(given.folder_of(cell).path)

@@ -4,13 +4,15 @@ import shlex
 from functools import partial
 from pathlib import Path
 
-from ..common.fingerprints import stamp
+from ..common.fingerprints import digest, key
 from ..profiles.stored import fingerprint
 from ..tasks import training
 from ..tasks.conversion import convert, map_checkpoint
 from ..tasks.preflight.request import Request
 from ..tasks.preflight.training import TrainingJob, preflight_training
 from ..tasks.reporting import report
+from ..tasks.runs.folder import this_machine
+from ..tasks.runs.receipts import listing_of
 from ..tasks.tracking.tracker import Tracker, tracked
 from ..tasks.verification import verify_export
 from ..training.backends.base import backend_of
@@ -74,42 +76,35 @@ def train_and_export(given: TrainingJob, tracker: Tracker, verb: str) -> Finding
     folder = given.folder
     named = ["megaferry", verb, *filter(None, [given.subject])]
     command = shlex.join([*named, "--out", str(folder.path), *given.profile.flags()])
-    findings = folder.once(
-        "train",
-        partial(training.train, given, tracker, command),
-        inputs=given.fingerprint,
-        output=folder.trained,
-        survives_upgrades=True,
-        resumes=True,
-    )
+    last = iteration(folder.trained, given.profile.train.steps)
+    if last.exists():
+        training.check_trained(given)
+    work = partial(training.train, given, tracker, command)
+    findings = folder.trained_once(work, inputs=given.fingerprints, last=last)
     if not findings.holds(("train",)):
         return findings + skipped("export", "there is no trained model")
-    return findings + _export(given, command)
+    return findings + _export(given, last, command)
 
 
-def _export(given: TrainingJob, command: str) -> Findings:
-    folder, profile = given.folder, given.profile
-    last = iteration(folder.trained, profile.train.steps)
-    trained = stamp(filter(Path.is_file, last.rglob("*")))
-    output = folder.weights if profile.model.model_id else folder.hf
-    folder.discard(folder.hf if profile.model.model_id else folder.weights)
+def _export(given: TrainingJob, last: Path, command: str) -> Findings:
+    folder, profile, output = given.folder, given.profile, given.export
+    trained = listing_of(last) or digest([last])
+    folder.discard(folder.hf if output == folder.weights else folder.weights)
     if profile.train.adapts:
         write = partial(training.export_adapter, given, last)
-        folder.once("adapter", write, inputs=trained, output=folder.adapter)
+        inputs = key(trained, given.location)
+        folder.once("adapter", write, inputs=inputs, output=folder.adapter)
     else:
         folder.discard(folder.adapter)
 
     def work() -> Findings:
         if not backend_of(profile).uses_bridge:
             return training.export_gathered(given, last, output, command)
-        convert(
-            map_checkpoint(folder.trained, output, profile.convert),
-            profile.convert,
-            profile.cluster,
-        )
+        convert(map_checkpoint(last, output, profile.convert), profile.convert, profile.cluster)
         adapter = (folder.adapter, given.checkpoint) if profile.train.adapts else None
-        return verify_export(output, folder.trained, profile, adapter)
+        return verify_export(output, last, profile, adapter)
 
-    inputs = fingerprint("export", profile, trained, stamp(folder.adapter.glob("*")))
+    others = listing_of(folder.adapter), given.start.fingerprint, this_machine()
+    inputs = fingerprint("export", profile, trained, *others)
     findings = folder.once("export", work, inputs=inputs, output=output)
     return findings + Findings(paths={output.name: str(output)})

@@ -39,6 +39,7 @@ def verify(
     given = preflight_verification(request, checkpoint, iteration)
     location, profile, folder = given.location, given.profile, RunFolder(given.folder)
     with folder.claimed(), tracked(f"verify {location.name}", str(location), profile) as tracker:
+        folder.withdraw_verdict()
         with folder.timed("download"):
             download(location)
         with folder.timed("verify"):

@@ -14,7 +14,7 @@ type Score = Annotated[float, Field(ge=0, le=1)]
 class Machine(Section):
     """What there is to train on. What is not stated is looked up."""
 
-    tags = (Affects.EXECUTION,)
+    tags = (Affects.EXECUTION, Affects.VERIFICATION)
 
     nodes: PositiveInt = setting(1, "How many machines train.")
     gpus: NonNegativeInt | None = setting(None, "The GPUs of each. 0 trains on CPUs.")

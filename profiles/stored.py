@@ -12,7 +12,7 @@ _DEPENDS_ON: dict[Stage, set[Affects]] = {
     "import": {Affects.IMPORT},
     "verify": {Affects.IMPORT, Affects.VERIFICATION},
     "train": {Affects.INPUTS, Affects.TRAINING, Affects.EXECUTION},
-    "export": {Affects.EXPORT},
+    "export": {Affects.EXPORT, Affects.VERIFICATION},
 }
 #: Keys of format 1 hold all of these, changed or not. A new setting never goes here.
 _FORMAT_1 = {

@@ -10,30 +10,27 @@ from dataclasses import astuple
 from functools import partial
 from importlib.metadata import version
 
-from ..common.atomic import write_file, writing
 from ..common.errors import InputError
-from ..common.fingerprints import key, sampled_digest
+from ..common.fingerprints import digest, key
 from ..porting.gates import distributed, local
 from ..porting.gates.knowledge import other_plugins
 from ..porting.generating import mapping, rendering
 from ..porting.generating.rendering import Adaptation
 from ..training.backends.fsdp2.backend import plugin_files
 from ..training.events import Event, Started, Step
-from ..validation import evidence
 from ..validation.evidence import Findings, Stage, now
 from ..validation.port_record import Change, Part, PortRecord, Probe
-from ..validation.reports.deliverables import SUMMARY, write_deliverables
+from ..validation.reports.deliverables import write_deliverables
+from ..validation.reports.files import SUMMARY, store
 from .preflight.porting import PortJob
+from .runs.folder import this_machine
 
 _log = logging.getLogger(__name__)
-_VERDICTS = (evidence.FILE, "report.html", "verification_report.md", "failed_cases.md")
 
 
 def knowledge_gate(job: PortJob) -> Findings:
     """K0: read both repositories, probe the entry points, and check every claim."""
-    with writing(job.folder.path):
-        for stale in _VERDICTS:
-            (job.folder.path / stale).unlink(missing_ok=True)
+    job.folder.withdraw_verdict()
     inputs = key(job.source_inputs, [*map(astuple, other_plugins(job.subject.spec))])
     work = partial(local.check_knowledge, job.subject, job.workspace("knowledge"))
     return _delivered(job, Findings(), job.folder.once("knowledge", work, inputs=inputs))
@@ -140,11 +137,8 @@ def _generated(
     file, written = target.files[owner], target.write(owner, text)
     status = "written" if written else "edited" if target.is_edited(owner) else "unchanged"
     proposal = job.folder.path / owner / f"proposed_{file.name}"
-    with writing(proposal):
-        if status == "edited":
-            write_file(proposal, text.encode())
-        else:
-            proposal.unlink(missing_ok=True)
+    name = f"{owner}/{proposal.name}"
+    store(job.folder.path, {name: text} if status == "edited" else {}, [name])
     _log.info("%s: %s is %s", owner, file, "edited, and kept" if status == "edited" else status)
     job.folder.stages.append(Stage(name=owner, seconds=0, reused=not written))
     change = Change(
@@ -176,7 +170,7 @@ def _gate(
         data, model = profile.data.dataset_param, profile.model
         read = [*plugin_files(profile), model.model_path, *data.dataset_path, data.image_root]
         chosen = {k: v for k, v in profile.flat().items() if k.startswith(settings)}
-        inputs = key(job.source_inputs, sampled_digest(filter(None, read)), chosen)
+        inputs = key(job.source_inputs, digest(filter(None, read)), chosen, this_machine())
     return _delivered(job, known, job.folder.once(name, work, inputs=inputs))
 
 

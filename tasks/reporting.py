@@ -5,6 +5,7 @@ from pathlib import Path
 from prefect.artifacts import create_markdown_artifact
 
 from ..validation.evidence import Evidence, Findings
+from ..validation.reports.files import REPORT, VERIFICATION_REPORT
 from .retrying import retryable
 from .runs.folder import RunFolder
 from .tracking import run_record
@@ -15,8 +16,6 @@ def report(
     findings: Findings, required: tuple[str, ...], model: str, folder: RunFolder, tracker: Tracker
 ) -> Evidence:
     """Give the findings their verdict, and store them in the run folder, MLflow and Prefect."""
-    from ..validation.reports.pages import VERIFICATION_REPORT
-
     evidence = record_evidence(findings, required, model, folder, tracker)
     # Outside the task, or the flow run's page would fold the summary away.
     summarize((folder.path / VERIFICATION_REPORT).read_text(), tracker)
@@ -28,31 +27,36 @@ def record_evidence(
     findings: Findings, required: tuple[str, ...], model: str, folder: RunFolder, tracker: Tracker
 ) -> Evidence:
     """Conclude, and store the evidence."""
-    from ..validation.reports.pages import REPORT
-
     outputs = {"checkpoint": folder.megatron, "trained": folder.trained, "hf": folder.hf}
     outputs["adapter"] = folder.adapter
     if findings.train is None:  # They would be an earlier run's.
         outputs = {"checkpoint": folder.megatron}
-    paths = {name: str(path) for name, path in outputs.items() if path.exists()}
+    paths = {name: str(path) for name, path in outputs.items() if _is_written(folder, path)}
     paths["report"] = str(folder.path / REPORT)
+    findings += Findings(warnings=folder.warnings())
     evidence = Evidence.conclude(findings, required, model=model, stages=folder.stages, paths=paths)
     return store_evidence(evidence, folder.path, tracker)
+
+
+def _is_written(folder: RunFolder, output: Path) -> bool:
+    return output.exists() if output == folder.trained else bool(folder.own_files(output))
 
 
 def store_evidence(evidence: Evidence, folder: Path, tracker: Tracker) -> Evidence:
     """Write the reports and log them. If MLflow fails, keep what `megaferry upload` needs."""
     from ..validation.reports.pages import write_reports
 
+    tracker.reconnect()
     evidence = evidence.model_copy(update={"mlflow": tracker.tracking})
-    tracker.log_evidence(evidence, write_reports(evidence, folder))
-    if not tracker.failure:
-        (folder / run_record.FILE).unlink(missing_ok=True)
-        return evidence
+    files = write_reports(evidence, folder)
+    # Before MLflow has it, so that a kill leaves it waiting for an upload.
     tracker.run_record.write(folder)
-    if evidence.mlflow:
-        evidence = evidence.model_copy(update={"mlflow": None})
-        write_reports(evidence, folder)
+    evidence = evidence.model_copy(update={"warnings": Evidence.read(folder).warnings})
+    tracker.log_evidence(evidence, files)
+    if tracker.store:
+        (folder / run_record.FILE).unlink()
+    elif evidence.mlflow:
+        write_reports(evidence := evidence.model_copy(update={"mlflow": None}), folder)
     return evidence
 
 

@@ -8,7 +8,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 
-from ..common.errors import EnvironmentFailure
+from ..common.errors import EnvironmentFailure, blamed
 
 _log = logging.getLogger(__name__)
 _DELAYS: list[float] = [2, 10]
@@ -22,7 +22,7 @@ def retryable[**P, R](function: Callable[P, R]) -> Task[P, R]:
         retry_condition_fn=_is_worth_retrying,
         cache_policy=NO_CACHE,
         persist_result=False,
-    )(function)
+    )(blamed()(function))
 
 
 def _is_worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:

@@ -10,8 +10,8 @@ from prefect.cache_policies import NO_CACHE
 from ..bridge.convert.shards import Conversion
 from ..training import run
 from ..training.backends.adapters import plan_adapter_export
-from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport
-from ..training.job import Job
+from ..training.backends.checkpoints import set_aside_damaged
+from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport, Warned
 from ..training.resiliency.stragglers import describe_straggler
 from ..validation.evidence import Findings
 from ..validation.gates.training import check_training
@@ -35,6 +35,12 @@ def map_config(job: TrainingJob) -> Conversion:
     return job.plan_import()
 
 
+@retryable
+def check_trained(job: TrainingJob) -> None:
+    """Read the last checkpoint of a finished run, and set it aside if it is damaged."""
+    set_aside_damaged(job.folder.trained, job.folder.withdraw_verdict)
+
+
 # Not retried: the launcher has restarted the ranks as often as that can help.
 @task(cache_policy=NO_CACHE, persist_result=False)
 def train(job: TrainingJob, tracker: Tracker, command: str) -> Findings:
@@ -46,11 +52,13 @@ def train(job: TrainingJob, tracker: Tracker, command: str) -> Findings:
         output=job.folder.trained,
         workspace=job.workspace,
         on_event=relay.show,
+        on_change=job.folder.withdraw_verdict,
         replace=job.force,
     )
     # What earlier launches did belongs to this run's curves too.
-    for event in (*trained.steps, *trained.reports):
-        relay.track(event)
+    with tracker.batching():
+        for event in (*trained.steps, *trained.reports):
+            relay.track(event)
     return check_training(trained, command)
 
 
@@ -66,11 +74,9 @@ def export_adapter(job: TrainingJob, iteration: Path) -> Findings:
 @retryable
 def export_gathered(job: TrainingJob, iteration: Path, destination: Path, command: str) -> Findings:
     """Have the backend export what it has trained, and prove that it is the trained model."""
-    # The ranks' record may be older than these settings, which do not bear on training.
-    written = Job.read(job.workspace)
-    profile = written.profile.model_copy(update={"convert": job.profile.convert})
-    written = written.model_copy(update={"profile": profile})
-    adapter = job.folder.adapter if profile.train.adapts else None
+    # Anew, because the ranks' record may be older than these settings, and its tokens gone.
+    written = job.write()
+    adapter = job.folder.adapter if job.profile.train.adapts else None
     return export_checked(written, iteration, destination, command, adapter)
 
 
@@ -79,13 +85,15 @@ class _Relay:
 
     def __init__(self, tracker: Tracker, steps: int) -> None:
         self._tracker, self._steps = tracker, steps
-        self._reports: list[StragglerReport] = []
+        self._reports: set[str] = set()
 
     def show(self, event: Event) -> None:
         self.track(event)
         match event:
             case Note():
                 _log.info("  %s", event.text)
+            case Warned():
+                _log.warning("%s", event.text)
             case Joined(rank=0) if event.attempt:
                 _log.warning("a rank died or hung; this is restart %d", event.attempt)
             case Started() if event.step:
@@ -105,8 +113,8 @@ class _Relay:
     def track(self, event: Event) -> None:
         if isinstance(event, Step):
             self._tracker.log_step(event.step, {"loss": event.loss, **event.metrics})
-        elif isinstance(event, StragglerReport) and event not in self._reports:
-            self._reports.append(event)
+        elif isinstance(event, StragglerReport) and repr(event) not in self._reports:
+            self._reports.add(repr(event))
             self._tracker.log_metrics(_scores(event), event.step)
 
 

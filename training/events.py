@@ -9,6 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from ..common.checksums import is_intact, signed
+
 FILE = "events.jsonl"
 
 
@@ -22,6 +24,13 @@ class Note(_Event):
     """Something that was decided or counted, in words for the user."""
 
     kind: Literal["note"] = "note"
+    text: str
+
+
+class Warned(_Event):
+    """Something that the user should know. It goes into the evidence's warnings."""
+
+    kind: Literal["warned"] = "warned"
     text: str
 
 
@@ -120,7 +129,9 @@ class Failed(_Event):
     lost_peer: bool
 
 
-type Event = Note | Joined | Started | Step | Saved | StragglerReport | Stopped | Finished | Failed
+type Event = (
+    Note | Warned | Joined | Started | Step | Saved | StragglerReport | Stopped | Finished | Failed
+)
 _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")])
 
 
@@ -150,14 +161,27 @@ def count_restarts(events: Iterable[Event]) -> int:
     )
 
 
+def unsaved_steps(events: Iterable[Event]) -> range:
+    """Return the steps that the ranks have done, and that no checkpoint holds."""
+    saved = reached = 0
+    for event in events:
+        if isinstance(event, Started | Saved):
+            saved = event.step
+        if isinstance(event, Started | Step):
+            reached = event.step
+    return range(saved + 1, reached + 1)
+
+
 def emit(workspace: Path, event: Event) -> None:
     """Append an event, so that it is not mixed with another rank's."""
-    descriptor = os.open(workspace / FILE, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    descriptor = os.open(workspace / FILE, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
     try:
         # Appending is atomic on a local disk, but over NFS only under a lock.
         with suppress(OSError):
             os.lockf(descriptor, os.F_LOCK, 0)
-        os.write(descriptor, event.model_dump_json().encode() + b"\n")
+        end = os.fstat(descriptor).st_size
+        is_torn = end and os.pread(descriptor, 1, end - 1) != b"\n"
+        os.write(descriptor, b"\n" * is_torn + signed(event.model_dump_json()))
     finally:
         os.close(descriptor)
 
@@ -182,5 +206,5 @@ class Follower:
                 # A full disk or a network file system can tear a line, which must not bar a resume.
                 with suppress(ValueError):
                     event = _EVENT.validate_python(json.loads(line))
-                if event:
+                if event and is_intact(line):
                     yield event

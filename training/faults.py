@@ -1,12 +1,13 @@
 """Faults in plugins, each with who should fix it."""
 
 import logging
+import sys
 import traceback
 from collections.abc import Generator
 from contextlib import contextmanager
 from typing import ClassVar, Literal
 
-from ..common.errors import InputError
+from ..common.errors import EnvironmentFailure, InputError, outage
 
 #: Gets `owner: what is done` before foreign code runs, in case that code takes the process down.
 TRAIL = logging.getLogger("megaferry.trail")
@@ -44,10 +45,20 @@ def blaming(fault: type[Fault], doing: str, remedy: str) -> Generator[None]:
         yield
     except Fault:
         raise
+    except EnvironmentFailure:
+        raise
     except (Exception, SystemExit) as error:
+        if failure := outage(error):
+            raise EnvironmentFailure(f"{doing} failed: {failure.cause}", failure.remedy) from error
         if isinstance(error, ModuleNotFoundError):
             remedy = f"Install the package that has {error.name} beside megaferry."
         raise fault(f"{doing} raised {described(error)}", remedy) from error
+
+
+def has_run_plugins() -> bool:
+    """Tell whether a plugin's code has a part in this process, and so in any error."""
+    registry = sys.modules.get(f"{__package__}.plugins.registry")
+    return bool(registry and registry.has_plugins())
 
 
 def described(error: BaseException) -> str:

@@ -6,9 +6,13 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..bridge.formats.files import read_header_file
+from ..bridge.hf import hub
 from ..bridge.megatron.layouts import Layout
+from ..common import owned
+from ..common.checksums import is_intact
 from ..common.errors import InputError
 from ..profiles.settings import Profile
+from .data.cache import cache_folder
 from .data.sources import Prepared
 from .planning.checks import check_training, uses_engine, with_defaults
 from .planning.layout import (
@@ -53,7 +57,7 @@ class Job(BaseModel):
     def read(cls, workspace: Path) -> Self:
         """Read the job that was prepared in a workspace."""
         try:
-            return cls.model_validate_json(read_header_file(workspace / FILE))
+            return cls.model_validate_json(_checked(workspace / FILE))
         except (InputError, ValidationError) as error:
             raise InputError(
                 f"{workspace} holds no job of this megaferry: {error}",
@@ -65,7 +69,23 @@ class Job(BaseModel):
         """The config and tokenizer of the trained model."""
         return self.workspace / "assets"
 
+    def read_assets(self) -> dict[str, bytes]:
+        """Return those files."""
+        names = {*owned.own_files(self.assets, hub.assets)} - {owned.LIST}
+        return {name: (self.assets / name).read_bytes() for name in sorted(names)}
+
+    @property
+    def read_folders(self) -> list[Path]:
+        """What nothing may remove while it runs."""
+        return [self.checkpoint, cache_folder(), *{f.parent for f in self.data.folders()}]
+
     @property
     def micro_batch(self) -> int:
         """The sequences in one forward pass of one rank."""
         return micro_batch(self.profile, self.layout)
+
+
+def _checked(path: Path) -> bytes:
+    if not is_intact(content := read_header_file(path)):
+        raise InputError(f"{path} does not match its checksum")
+    return content

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..common.errors import InputError
+from ..common.locks import using
 from .backends.base import backend_of
 from .backends.checkpoints import Progress, progress_of
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
-from .job import Job
+from .job import FILE, Job
 from .launch.process import as_rank
 from .resiliency.health import RankHealth
 from .resiliency.stragglers import (
@@ -39,7 +40,9 @@ class Trainer:
         self, job: Job, rank: int, health: RankHealth, build: Builder | None = None
     ) -> None:
         from .objectives import objective_of
+        from .resiliency.damage import check_stored
 
+        check_stored(job)
         self._job, self._rank, self._health = job, rank, health
         self._settings = job.profile.train
         self._progress: Progress = progress_of(job)
@@ -109,6 +112,7 @@ def main(workspace: Path) -> None:
     with (
         as_rank(workspace, needs_gpu=bool(job.profile.machine.gpus)) as rank,
         RankHealth() as health,
+        using([workspace / FILE, *job.read_folders]),
     ):
         if health.ranks != job.layout.ranks:
             raise InputError(

@@ -2,15 +2,19 @@
 
 import logging
 import math
-import shutil
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..bridge.hf import hub
 from ..bridge.megatron.layouts import Layout
-from ..common.atomic import check_apart, exclusively, write_file, writing
-from ..common.errors import EnvironmentFailure
+from ..common import owned
+from ..common.atomic import check_apart, write_file, writing
+from ..common.checksums import signed
+from ..common.errors import EnvironmentFailure, InputError
+from ..common.locks import exclusively, is_used, using
+from ..common.secrets import redacted_data, sealed
 from ..profiles.settings import Profile
 from ..profiles.stored import defining_settings
 from . import events
@@ -18,11 +22,12 @@ from . import job as jobs
 from .backends import checkpoints
 from .backends.base import backend_of
 from .backends.checkpoints import Progress
-from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport
+from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport, Warned
 from .job import Job
 from .launch.launcher import Launch
 from .launch.placement import check_placement, idle_gpus, run_ranks
 from .planning.layout import gpus_per_node
+from .planning.schedule import learning_rate
 
 _log = logging.getLogger(__name__)
 
@@ -95,23 +100,35 @@ class Trained:
         return lost
 
     @property
+    def warnings(self) -> list[str]:
+        """What the user should know of this run, since its first step."""
+        return [*dict.fromkeys(e.text for e in self.history if isinstance(e, Warned))]
+
+    @property
     def reports(self) -> list[StragglerReport]:
         """The straggler reports."""
         return [event for event in self.history if isinstance(event, StragglerReport)]
 
 
 def prepare(
-    checkpoint: Path, profile: Profile, *, output: Path, workspace: Path, replace: bool = False
+    checkpoint: Path,
+    profile: Profile,
+    *,
+    output: Path,
+    workspace: Path,
+    on_change: Callable[[], None] = lambda: None,
+    replace: bool = False,
 ) -> Job:
     """Check the settings, tokenize the data, and write the job that each rank reads.
 
-    With `replace`, the checkpoints of another run under `output` are removed.
+    With `replace`, the checkpoints of another run under `output` are removed. `on_change` is
+    called before anything there is going to change.
 
     Raises:
         InputError: The settings or the data do not fit the model, or `output` holds another run.
     """
     job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets, replace=replace):
+    with _written(job, assets, on_change, replace=replace):
         _warn_of_idle_gpus(job)
         return job
 
@@ -123,6 +140,7 @@ def train(
     output: Path,
     workspace: Path,
     on_event: Callable[[Event], None] | None = None,
+    on_change: Callable[[], None] = lambda: None,
     replace: bool = False,
 ) -> Trained:
     """Run the ranks, from the latest checkpoint under `output` if there is one.
@@ -132,7 +150,7 @@ def train(
         EnvironmentFailure: The ranks failed for good, or were told to stop by SIGTERM.
     """
     job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets, replace=replace, launches=True) as progress:
+    with _written(job, assets, on_change, replace=replace, launches=True) as progress:
         ended = None
         if progress.step < profile.train.steps:
             if on_event:
@@ -172,38 +190,94 @@ def _plan(
         checkpoint=inputs.start,
         output=output,
         workspace=workspace.expanduser().resolve(),
-        profile=inputs.profile,
+        profile=_without_secrets(inputs.profile),
         layout=inputs.layout,
         data=inputs.data,
         vocabulary=words.size if words else 0,
         added_tokens=words.added if words else [],
-        identity=defining_settings(inputs.profile)
-        | {"the data's digest": inputs.data_digest, "the model's digest": inputs.model_digest},
+        identity=redacted_data(defining_settings(inputs.profile)) | dict(inputs.digests),
     )
     return job, dict(words.assets) if words else {}
 
 
+def _without_secrets(profile: Profile) -> Profile:
+    """Return the settings as they are stored. The ranks find the secrets in their environment."""
+    model, dataset = profile.model, profile.data.dataset_param
+    model = model.model_copy(update={"extra": sealed(model.extra, "model.extra")})
+    extra = sealed(dataset.extra, "data.dataset_param.extra")
+    data = profile.data.model_copy(
+        update={"dataset_param": dataset.model_copy(update={"extra": extra})}
+    )
+    return profile.model_copy(update={"model": model, "data": data})
+
+
 @contextmanager
 def _written(
-    job: Job, assets: dict[str, bytes], *, replace: bool, launches: bool = False
+    job: Job,
+    assets: dict[str, bytes],
+    on_change: Callable[[], None],
+    *,
+    replace: bool,
+    launches: bool = False,
 ) -> Generator[Progress]:
     """Hold the workspace for this job, write it there, and say how far it has come."""
-    with exclusively(job.workspace / "lock", job.output):
-        try:
-            progress = checkpoints.progress_of(job)
-        except checkpoints.AnotherRun:
-            if not replace:
-                raise
-            if launches:  # Nothing is removed for a job that then cannot start.
-                check_placement(job.profile)
-            shutil.rmtree(job.output)
-            progress = checkpoints.progress_of(job)
+    with exclusively(job.workspace / "lock", job.output), using(job.read_folders):
+        if (launches or replace) and _has_own_ranks(job):
+            raise InputError(
+                f"ranks are running the job that was prepared in {job.workspace}",
+                "Wait for them, or give another --out.",
+            )
+        progress = _resumed(job, on_change, replace=replace, launches=launches)
+        if progress.step < job.profile.train.steps:
+            on_change()
         with writing(job.workspace):
             if not progress.step:
                 (job.workspace / events.FILE).unlink(missing_ok=True)
-            shutil.rmtree(job.assets, ignore_errors=True)
-            for name, content in assets.items():
-                write_file(job.assets / name, content)
-            write_file(job.workspace / jobs.FILE, job.model_dump_json().encode())
-            checkpoints.settle(job)
+            owned.replace_files(
+                job.assets, assets, owned.own_files(job.assets, hub.assets), hub.assets
+            )
+            write_file(job.workspace / jobs.FILE, signed(job.model_dump_json()))
+            for warning in _warnings(job, progress):
+                _log.warning("%s", warning)
+                events.emit(job.workspace, Warned(text=warning))
         yield progress
+
+
+def _has_own_ranks(job: Job) -> bool:
+    """Those that a flow had on other nodes end by themselves when the next one comes."""
+    is_here = job.profile.machine.nodes == 1 and job.profile.cluster.launcher != "slurm"
+    return is_here and is_used(job.workspace / jobs.FILE)
+
+
+def _resumed(job: Job, on_change: Callable[[], None], *, replace: bool, launches: bool) -> Progress:
+    checkpoints.check_ours(job.output)
+    try:
+        progress = checkpoints.progress_of(job)
+    except checkpoints.AnotherRun:
+        if not replace:
+            raise
+        if launches:  # Nothing is removed for a job that then cannot start.
+            check_placement(job.profile)
+        on_change()
+        checkpoints.remove_all(job.output)
+        return checkpoints.progress_of(job)
+    if progress.step < job.profile.train.steps:
+        return progress  # The ranks check its iteration, each a share.
+    checkpoints.set_aside_damaged(job.output, on_change)
+    with writing(job.output):
+        checkpoints.settle(job)
+    return checkpoints.progress_of(job)
+
+
+def _warnings(job: Job, progress: Progress) -> Iterator[str]:
+    """Say what a run that goes on will do otherwise than its user may expect."""
+    train, step = job.profile.train, progress.step
+    done = [e for e in Follower(job.workspace).new() if isinstance(e, Step) and e.step == step]
+    before = done[-1].metrics.get("lr") if done else None
+    if before and step < train.steps and not math.isclose(before, learning_rate(train, step)):
+        yield (
+            f"train.steps={train.steps} changes the {train.schedule} schedule: the learning rate "
+            f"jumps from {before:.3g} at step {step} to {learning_rate(train, step + 1):.3g}"
+        )
+    if step == train.steps and job.data.validation and step not in progress.validation:
+        yield "there is no validation loss, because training had ended before this data was given"

@@ -22,7 +22,7 @@ _MOST_CASES = 12
 
 #: JSON has no NaN or infinity, so a figure that is not finite is stored as null.
 type Figure = int | float | None
-type Owner = Literal["model", "data", "config", "environment"]
+type Owner = Literal["model", "data", "config", "environment", "megaferry"]
 
 
 class _Record(BaseModel):
@@ -30,13 +30,17 @@ class _Record(BaseModel):
 
 
 class Gate(_Record):
-    """The result of one check. A skipped gate has a reason, and is never a pass."""
+    """The result of one check. A skipped gate has a reason, and is never a pass.
+
+    One that is `skipped_for_now` lacked memory, so that the next run tries it again.
+    """
 
     name: str
     status: Literal["passed", "failed", "skipped"]
     metrics: dict[str, Figure] = {}
     limits: dict[str, Figure] = {}
     reason: str | None = None
+    skipped_for_now: bool | None = None
     notes: list[str] = []
 
 
@@ -128,6 +132,7 @@ class Findings(_Record):
     layer_errors: list[LayerError] = []
     commands: list[Command] = []
     lossy_steps: list[str] = []
+    warnings: list[str] = []
     provenance: dict[str, str] = {}
     paths: dict[str, str] = {}
     train: Training | None = None
@@ -140,6 +145,7 @@ class Findings(_Record):
             layer_errors=self.layer_errors + other.layer_errors,
             commands=self.commands + other.commands,
             lossy_steps=[*dict.fromkeys(self.lossy_steps + other.lossy_steps)],
+            warnings=[*dict.fromkeys(self.warnings + other.warnings)],
             provenance=self.provenance | other.provenance,
             paths=self.paths | other.paths,
             train=other.train or self.train,
@@ -217,9 +223,10 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def skipped(name: str, reason: str) -> Findings:
+def skipped(name: str, reason: str, *, for_now: bool = False) -> Findings:
     """Report a gate that did not run."""
-    return Findings(gates=[Gate(name=name, status="skipped", reason=reason)])
+    gate = Gate(name=name, status="skipped", reason=reason, skipped_for_now=for_now or None)
+    return Findings(gates=[gate])
 
 
 def judged(

@@ -5,19 +5,14 @@ import os
 import platform
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
 
 from ..bridge.hf import hub
+from ..common.machine import processor, versions
 from .evidence import now
 from .subject import Subject
-
-_PACKAGES = (
-    *("megaferry", "megatron-core", "torch", "transformers", "transformer-engine"),
-    *("tokenizers", "numpy", "nvidia-resiliency-ext"),
-)
 
 
 def provenance(subject: Subject) -> dict[str, str]:
@@ -38,9 +33,8 @@ def provenance(subject: Subject) -> dict[str, str]:
 
 def circumstances(subject: Subject) -> dict[str, str]:
     """Return the part of it that reads no weights."""
-    versions = {package: found for package in _PACKAGES if (found := _version(package))}
     machine = {"python": platform.python_version(), "hardware": _hardware()}
-    return {"family": subject.source.config.family.model_type, **versions, **machine}
+    return {"family": subject.source.config.family.model_type, **versions(), **machine}
 
 
 def digest(folder: Path, files: Iterable[Path]) -> str:
@@ -55,16 +49,7 @@ def digest(folder: Path, files: Iterable[Path]) -> str:
         return hashlib.sha256(b"".join(pool.map(line, names))).hexdigest()
 
 
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
 def _hardware() -> str:
     if torch.cuda.is_available():
         return f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{len(os.sched_getaffinity(0))} cores, {next(names, platform.machine())}, no GPU"
+    return f"{processor()}, no GPU"

@@ -8,12 +8,13 @@ from functools import partial
 
 import torch
 
-from ..common.errors import EnvironmentFailure, InputError
+from ..common.errors import Bug, EnvironmentFailure, InputError, blame, outage
+from ..common.fingerprints import Snapshot
 from .evidence import Findings, judged
 from .gates import config, coverage, finite, gradients, logits, parallel, round_trip, tokenizer
 from .models.reference import ReferenceFailure
 from .provenance import circumstances, provenance
-from .subject import RECONVERT, Subject
+from .subject import Subject
 
 _log = logging.getLogger(__name__)
 _TF32 = "NVIDIA_TF32_OVERRIDE"
@@ -61,7 +62,7 @@ def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Fi
     for name, check in gates.items():
         if on_gate:
             on_gate(name)
-        findings += _run(name, check, subject)
+        findings += _run(name, check, subject, findings)
     return findings + Findings(provenance=provenance(subject), lossy_steps=subject.lossy_steps)
 
 
@@ -69,24 +70,39 @@ def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Fi
 def verify_export(subject: Subject) -> Findings:
     """Run the `export` gate: the exported model's logits against the trained checkpoint's."""
     subject.source.check()
-    findings = _run("export", partial(logits.check, name="export", bf16=False), subject)
+    findings = _run("export", partial(logits.check, name="export", bf16=False), subject, Findings())
     return findings + Findings(provenance=circumstances(subject), lossy_steps=subject.lossy_steps)
 
 
-def _run(name: str, check: Callable[[Subject], Findings], subject: Subject) -> Findings:
-    """Run one gate. A checkpoint on which it cannot even run has failed it."""
+def _run(
+    name: str, check: Callable[[Subject], Findings], subject: Subject, earlier: Findings
+) -> Findings:
+    """Run one gate. A checkpoint on which it cannot even run has failed it.
+
+    Raises:
+        EnvironmentFailure: Memory or the disk ran out, or a file changed meanwhile.
+        Bug: It raised on a checkpoint in which no gate has found a fault.
+    """
+    files = Snapshot({**subject.source.seen.files, **subject.checkpoint.seen.files})
     try:
-        return check(subject)
-    except (ReferenceFailure, EnvironmentFailure):
+        with files.held():
+            found = check(subject)
+        files.check()
+        return found
+    except (ReferenceFailure, EnvironmentFailure, Bug):
         raise
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise EnvironmentFailure(
             f"the gate {name} ran out of memory", "Set verify.memory lower, and run it again."
         ) from error
-    except Exception as error:  # Megatron rejects a bad config with asserts, and much else.
+    except InputError as error:
+        cause, remedy = error.cause, error.remedy
+    except Exception as error:
+        if earlier.holds(()) or isinstance(error, OSError) or outage(error):
+            known = blame(error)
+            raise type(known)(f"the gate {name} stopped: {known.cause}", known.remedy) from error
+        # Megatron rejects a wrong config with asserts, and much else.
         _log.debug("The gate %s raised.", name, exc_info=True)
-        known = isinstance(error, InputError)
-        symptom = f"the gate {name} could not run: {error.cause if known else repr(error)}"
-        return judged(
-            name, [subject.case(name, symptom, error.remedy if known else RECONVERT)], {}, {}
-        )
+        cause, remedy = repr(error), "Fix what the gates before it have found."
+    case = subject.case(name, f"the gate {name} could not run: {cause}", remedy)
+    return judged(name, [case], {}, {})

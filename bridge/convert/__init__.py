@@ -3,5 +3,6 @@
 - `importing`: laying out an import
 - `exporting`: laying out an export
 - `shards`: writing either, and publishing it
+- `recognizing`: which files at a destination are an earlier one's
 - `inspection`: what would be converted
 """

@@ -5,10 +5,12 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ...common.atomic import Staging, check_apart
+from ...common.atomic import check_apart
 from ...common.errors import InputError, listed
+from ...common.staging import Staging
 from ...profiles.settings import Convert
 from ..boxes import Box, split, whole
 from ..formats import safetensors
@@ -21,6 +23,7 @@ from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
 from ..plan import Plan, View
 from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, main_dtype
+from .recognizing import converted_files
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
 
 _log = logging.getLogger(__name__)
@@ -144,8 +147,9 @@ def plan_export(
 
     shards, starts = _lay_out(store, options.shard_size)
     files |= starts
-    job = hashlib.sha256(checkpoint.fingerprint().encode() + b"".join(files.values())).hexdigest()
-    return Conversion(Staging(destination, job), shards, files, lossy)
+    job = hashlib.sha256(str(checkpoint.seen).encode() + b"".join(files.values())).hexdigest()
+    staging = Staging(destination, job, partial(converted_files, rewritten=[*files]))
+    return Conversion(staging, shards, files, lossy, checkpoint.seen)
 
 
 def _cast(store: Exported, plan: Plan, dtype: str) -> tuple[Exported, list[str]]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from ...common.atomic import Staging, check_apart, check_destination, staging_folder
+from ...common.atomic import check_apart
 from ...common.errors import InputError
+from ...common.staging import Staging, check_destination, staging_folder
 from ...profiles.settings import Convert
 from ..architecture import Architecture
 from ..boxes import Box, point, split, whole
@@ -21,11 +22,9 @@ from ..megatron import record, run_config
 from ..megatron.weights import extra_state_keys, weights_of
 from ..plan import Plan
 from ..tensors import TensorStore, main_dtype
+from .recognizing import RELEASE, TRACKER, converted_files
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
 
-TRACKER = "latest_checkpointed_iteration.txt"
-# Megatron-LM loads this iteration without asking for an optimizer or --finetune.
-RELEASE = "release"
 # Far below the 4 GiB of a plain zip. Megatron reads whole chunks, so small ones load leaner too.
 CHUNK_BYTES = 64 << 20
 _ITEMS_FILE = "__0_items.distcp"
@@ -85,9 +84,10 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
     files[TRACKER] = RELEASE.encode()
 
-    job = hashlib.sha256(source.fingerprint().encode() + b"".join(files.values())).hexdigest()
+    job = hashlib.sha256(str(source.seen).encode() + b"".join(files.values())).hexdigest()
     shards = weights.shards + carried.shards
-    return Conversion(Staging(destination, job), shards, files, source.lossy_steps)
+    staging = Staging(destination, job, converted_files)
+    return Conversion(staging, shards, files, source.lossy_steps, source.seen)
 
 
 def index_files(chunks: Chunks, model: Architecture, iteration: int) -> dict[str, bytes]:

@@ -5,17 +5,20 @@ import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
 from typing import NamedTuple
 
 import numpy as np
 
-from ...common.atomic import Staging, check_destination, write_file, writing
+from ...common.atomic import write_file, writing
+from ...common.checksums import Crc, crc32
 from ...common.errors import EnvironmentFailure
+from ...common.fingerprints import Snapshot
+from ...common.staging import Staging, check_destination
 from ..boxes import Box, shape_of
-from ..formats.chunks import chunk_bytes, crc32
+from ..formats.chunks import chunk_bytes
 from ..tensors import BLOCK_BYTES, DTYPES, TensorStore, blocks
 
 #: Told of each further run of bytes that is done.
@@ -53,7 +56,7 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """Pieces that one worker writes to one file, which other shards may share."""
+    """Pieces that one worker writes end to end into one file, which other shards may share."""
 
     file: str
     pieces: Sequence[Piece]
@@ -62,6 +65,12 @@ class Shard:
     def nbytes(self) -> int:
         """The size of its elements."""
         return sum(piece.nbytes for piece in self.pieces)
+
+    @property
+    def start(self) -> int:
+        """Where in its file it begins."""
+        first = self.pieces[0]
+        return first.offset - (len(first.frame(0)[0]) if first.frame else 0)
 
 
 def shard_bytes(total: int) -> int:
@@ -97,12 +106,14 @@ class Conversion:
         shards: The weights.
         files: Everything else, by name. A file that shards write to gets these bytes as its start.
         lossy_steps: What it does that cannot be undone.
+        source: The files that it reads, which must not change before it is published.
     """
 
     staging: Staging
     shards: Sequence[Shard]
     files: Mapping[str, bytes]
     lossy_steps: Sequence[str] = ()
+    source: Snapshot = field(default_factory=Snapshot)
 
     @property
     def nbytes(self) -> int:
@@ -112,7 +123,7 @@ class Conversion:
     def pending(self) -> list[int]:
         """Return the shards that have yet to be written."""
         shards = range(0 if self.staging.published else len(self.shards))
-        return [index for index in shards if not self.staging.is_finished(index)]
+        return [index for index in shards if not self.staging.finished(index)]
 
     def run(
         self, *, force: bool = False, workers: int | None = None, progress: Progress | None = None
@@ -141,7 +152,11 @@ class Conversion:
     @contextmanager
     def claimed(self, *, force: bool) -> Generator[None]:
         """Hold the destination while shards are written, once there is room for them."""
-        with self.staging.claimed(force=force):
+        names = {*self.files, *(shard.file for shard in self.shards)}
+        with self.staging.claimed(force=force, names=names), self.source.held():
+            if not self.staging.published:
+                with ThreadPoolExecutor(default_workers()) as pool, writing(self.staging.folder):
+                    list(pool.map(self._recheck, range(len(self.shards))))
             folder = self.staging.folder
             needed = sum(self.shards[index].nbytes for index in self.pending())
             needed += sum(map(len, self.files.values()))
@@ -153,6 +168,13 @@ class Conversion:
                 )
             yield
 
+    def _recheck(self, index: int) -> None:
+        """Have a shard of an earlier run written again, unless it is still as it was written."""
+        shard = self.shards[index]
+        path, crc = self.staging.output / shard.file, self.staging.finished(index)
+        if crc and not (path.is_file() and Crc.of_file(path, shard.start, crc.size) == crc):
+            self.staging.finish(index, None)
+
     def write_shard(self, index: int, progress: Progress | None = None) -> None:
         """Write one shard and flush it. Doing so twice does no harm."""
         shard = self.shards[index]
@@ -160,13 +182,13 @@ class Conversion:
         with writing(self.staging.destination):
             path.parent.mkdir(parents=True, exist_ok=True)
             with _Writer(path, progress) as writer:
-                for piece in shard.pieces:
-                    writer.write(piece)
-            self.staging.finish(index)
+                crc = Crc().then(*map(writer.write, shard.pieces))
+            self.staging.finish(index, crc)
 
     def publish(self, *, force: bool = False) -> Path:
         """Add the small files, and rename the whole into place."""
         if not self.staging.published:
+            self.source.check()
             # Something else may have taken the name in the meantime.
             check_destination(self.staging.destination, force=force)
             shared = {shard.file for shard in self.shards}
@@ -177,8 +199,16 @@ class Conversion:
                             writer.put(content, 0)
                     else:
                         write_file(self.staging.output / name, content)
-                self.staging.publish()
+                self.staging.publish(self._checksums())
         return self.staging.destination
+
+    def _checksums(self) -> dict[str, Crc]:
+        found = {name: Crc.of(content) for name, content in self.files.items()}
+        for index, shard in enumerate(self.shards):
+            crc = self.staging.finished(index)
+            assert crc, "only a conversion whose shards are all written is published"
+            found[shard.file] = found.get(shard.file, Crc()).then(crc)
+        return found
 
 
 class _StoppedError(Exception):
@@ -203,7 +233,7 @@ class _Writer:
         finally:
             os.close(self._descriptor)
 
-    def write(self, piece: Piece) -> None:
+    def write(self, piece: Piece) -> Crc:
         info = piece.store.tensors[piece.key]
         position = handed = piece.offset
         crc = 0
@@ -211,18 +241,17 @@ class _Writer:
             block = self._buffer[: chunk_bytes(info, box)]
             typed = block.view(DTYPES[info.dtype].numpy).reshape(shape_of(box))
             piece.store.read_into(piece.key, box, typed)
-            if piece.frame:
-                crc = crc32(block.data, crc)
+            crc = crc32(block.data, crc)
             self.put(block.data, position)
             position += len(block)
             if position - handed >= _WRITEBACK_BYTES:
                 handed = self._start_writeback(handed, position)
             if self._progress:
                 self._progress(len(block))
-        if piece.frame:
-            head, tail = piece.frame(crc)
-            self.put(head, piece.offset - len(head))
-            self.put(tail, position)
+        head, tail = piece.frame(crc) if piece.frame else (b"", b"")
+        self.put(head, piece.offset - len(head))
+        self.put(tail, position)
+        return Crc.of(head).then(Crc(position - piece.offset, crc), Crc.of(tail))
 
     def put(self, content: bytes | memoryview, offset: int) -> None:
         view = memoryview(content)

@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Buffer, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
@@ -10,17 +10,14 @@ from pathlib import Path
 from threading import Lock
 
 import numpy as np
-from zlib_ng import zlib_ng
 
+from ...common.checksums import crc32
 from ..boxes import Box, BoxIndex, Shape, locate, shape_of, volume
 from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, assign, bits
 from .files import DamagedError
 
 # Mapped pages count as memory in use, so a scattered box is read through windows of this size.
 _WINDOW_BYTES = 16 << 20
-
-#: Continues a CRC-32 over more bytes.
-crc32: Callable[[Buffer, int], int] = zlib_ng.crc32  # pyright: ignore[reportUnknownMemberType, reportUnknownVariableType]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +87,11 @@ class ChunkStore:
             steps = tuple(s.step * n for s, n in zip(slices, strides, strict=True))
             target = out[(*locate(shared, box), ...)]
             _copy(payload.path, payload.offset + first * dtype.itemsize, steps, dtype, target)
+
+    def check(self, key: str) -> None:
+        """Hold all of a tensor's chunks to their checksums."""
+        for chunk in self.stored[key].chunks:
+            self._open(key, chunk)
 
     def _open(self, key: str, chunk: Chunk) -> Payload:
         with self._locks.setdefault(chunk, Lock()):

@@ -76,9 +76,9 @@ def parse_json(content: bytes, path: Path) -> dict[str, Any]:
         raise DamagedError(
             f"{path} is not valid JSON: {error}", "Fix the file, or download it again."
         ) from error
+    limits.NESTING.check(limits.nesting(parsed), path)
     if not isinstance(parsed, dict):
         raise DamagedError(f"{path} holds no JSON object")
-    limits.NESTING.check(limits.nesting(parsed), path)
     return cast("dict[str, Any]", parsed)
 
 

@@ -115,11 +115,15 @@ def _counting(make: Callable[[Any], None]) -> Callable[[Any], None]:
         make(self)
         made, counts = self.stack[-1], self.tuples
         if tuple in map(type, made):
-            count = sum(1 + counts.get(id(t), (0,))[0] for t in made if type(t) is tuple)
+            count = sum(1 + counts.get(inner, (0,))[0] for inner in map(id, _tuples_in(made)))
             limits.TUPLES.check(count, self.path)
             counts[id(made)] = count, made
 
     return load
+
+
+def _tuples_in(values: Any) -> list[Any]:
+    return [value for value in values if type(value) is tuple]
 
 
 def _build(self: Any) -> None:

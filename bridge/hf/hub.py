@@ -26,10 +26,11 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = (*TOKENIZER_FILES, "merges.txt", "vocab.txt")
 # What travels with the weights. Code is kept as data, for a config that names it.
 _ASSETS = (
-    *(CONFIG, "generation_config.json", *TOKENIZER_FILES, "tokenizer_config.json", "*.tiktoken"),
-    *("merges.txt", "vocab.txt", "added_tokens.json", "special_tokens_map.json", "*.model"),
+    *(CONFIG, "generation_config.json", *VOCABULARY_FILES, "tokenizer_config.json", "*.tiktoken"),
+    *("added_tokens.json", "special_tokens_map.json", "*.model"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),
 )

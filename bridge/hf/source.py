@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...common import limits
 from ...common.errors import InputError, listed
-from ...common.fingerprints import stamp
+from ...common.fingerprints import Snapshot
 from ...profiles.settings import Convert
 from ..components import LANGUAGE, WRAPPER, Component, sort_into
 from ..formats.chunks import ChunkStore, StoredTensor
@@ -30,6 +30,7 @@ class Source:
         plan: Its plan, for the tensors that it has.
         store: Those tensors, dequantized.
         files: The files that hold them.
+        seen: Those, its config and its tokenizer, as they were when it was opened.
     """
 
     location: hub.Location
@@ -37,6 +38,7 @@ class Source:
     plan: Plan
     store: TensorStore
     files: Sequence[Path] = ()
+    seen: Snapshot = field(default_factory=Snapshot)
 
     @property
     def lossy_steps(self) -> list[str]:
@@ -46,10 +48,6 @@ class Source:
         if dropped := self.plan.dropped:
             steps.append(f"{len(dropped)} tensors outside the text model are dropped")
         return steps
-
-    def fingerprint(self) -> str:
-        """Return what changes whenever the model's files do."""
-        return self.location.revision or stamp([*self.files, *hub.assets(self.location.folder)])
 
     def check(self) -> "Source":
         """Refuse tensors that do not match the config, all at once."""
@@ -104,7 +102,8 @@ def open_source(location: hub.Location, options: Convert) -> Source:
         )
     paths = (location.folder / name for name in hub.WEIGHT_FILES)
     stored, files = read_weights(next(p for p in paths if p.is_symlink() or p.exists()))
-    return _source(location, config, stored, files)
+    seen = Snapshot.of([*files, *hub.assets(location.folder)])
+    return replace(_source(location, config, stored, files), seen=seen)
 
 
 def preview_source(location: hub.Location, options: Convert) -> Source | None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...common.errors import InputError, listed
-from ...common.fingerprints import stamp
-from ..convert.importing import RELEASE, TRACKER
+from ...common.fingerprints import Snapshot
+from ..convert.recognizing import RELEASE, TRACKER
 from ..formats import legacy, torch_dist
 from ..formats.chunks import ChunkStore, StoredTensor
 from ..formats.files import DamagedError, inside, read_header_file, read_json
@@ -34,6 +34,7 @@ class Checkpoint:
         config: What it says about its model, if anything.
         record: Where it came from, if megaferry wrote it.
         is_legacy: Whether it is in the `mp_rank_*` format.
+        seen: Its files, as they were when it was opened.
     """
 
     folder: Path
@@ -42,6 +43,7 @@ class Checkpoint:
     config: StoredConfig | None = None
     record: Record | None = None
     is_legacy: bool = False
+    seen: Snapshot = field(default_factory=Snapshot)
 
     @cached_property
     def carried(self) -> Mapping[str, StoredTensor]:
@@ -66,10 +68,6 @@ class Checkpoint:
     def hf_config(self) -> dict[str, Any] | None:
         """Return the Hugging Face config that it carries."""
         return read_json(self.folder / record.ASSETS / hub.CONFIG) if self.record else None
-
-    def fingerprint(self) -> str:
-        """Return what changes whenever its files do."""
-        return stamp(path for path in self.folder.rglob("*") if path.is_file())
 
     def find(self, plan: Plan) -> Restacked:
         """Look for a plan's weights, and note what is missing, surplus or misshapen."""
@@ -114,15 +112,18 @@ def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoin
         InputError: It is not a checkpoint, or is damaged.
     """
     folder = iteration_folder(Path(path).expanduser().resolve(), iteration)
+    seen = Snapshot.of(path for path in folder.rglob("*") if path.is_file())
     if legacy.is_legacy(folder):
         tensors, args = legacy.read_folder(folder)
-        return Checkpoint(folder, tensors, (), StoredConfig.read(folder, args), is_legacy=True)
+        config = StoredConfig.read(folder, args)
+        return Checkpoint(folder, tensors, (), config, is_legacy=True, seen=seen)
     contents = _read_tiled(folder)
     common = torch_dist.read_common_state(folder, contents)
     with parsing(folder):
         args = dict(common["args"].state) if common.get("args") else None
     config = StoredConfig.read(folder, args)
-    return Checkpoint(folder, contents.tensors, contents.items, config, Record.read(folder))
+    origin = Record.read(folder)
+    return Checkpoint(folder, contents.tensors, contents.items, config, origin, seen=seen)
 
 
 def _read_tiled(folder: Path) -> torch_dist.Contents:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from ...common.checksums import is_intact, signed
 from ...common.errors import InputError
-from ..formats.files import DamagedError, read_json
+from ..formats.files import DamagedError, parse_json, read_header_file
 
 #: Within an iteration's folder: the record, the source's config and tokenizer, carried tensors.
 FOLDER = "megaferry"
@@ -38,7 +39,7 @@ class Record:
 
     def to_bytes(self) -> bytes:
         """Return the record as it is stored."""
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode() + b"\n"
+        return signed(json.dumps({"format": FORMAT, **asdict(self)}, indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> "Record | None":
@@ -46,13 +47,16 @@ class Record:
         path = folder / RECORD
         if not path.exists():
             return None
-        stored = read_json(path)
+        stored = parse_json(content := read_header_file(path), path)
         if (version := stored.pop("format", None)) != FORMAT:
             raise InputError(
                 f"{path} has the format {version}, and this megaferry reads format {FORMAT}",
                 "Upgrade megaferry.",
             )
+        stored.pop("crc32", None)
         try:
+            if not is_intact(content):
+                raise ValueError("it does not match its checksum")
             record = cls(**stored)
             return replace(record, tensors=dict(record.tensors), assets=dict(record.assets))
         except (TypeError, ValueError) as error:

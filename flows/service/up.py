@@ -12,9 +12,9 @@ from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.workers.process import ProcessWorker
 
-from ...common.atomic import exclusively
 from ...common.errors import InputError
 from ...common.home import home
+from ...common.locks import exclusively
 from ...tasks.tracking.embedded import (
     DEFAULTS,
     embedded_artifacts,

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from ...common.errors import MegaferryError
+from ...common.errors import InputError, MegaferryError
 from ...training import events, run
 from ...training.backends import checkpoints
 from ...training.events import Event, Failed
@@ -102,6 +102,8 @@ def _crashes(subject: Port, job: Job, ended: Launch) -> list[FailedCase]:
     except MegaferryError as error:
         failures = (e for e in ended.events if isinstance(e, Failed) and not e.lost_peer)
         if first := next(failures, None):
+            if first.exit_status != InputError.exit_status:
+                raise
             own = MegaferryError(first.cause, first.remedy)
             owner = blamed(job.workspace, first.rank)
             return [failed(subject, "parity", own, owner, rank=first.rank)]
@@ -150,10 +152,9 @@ def _check_resumed(
             workspace=job.workspace,
             on_event=on_event,
         )
-    except MegaferryError as error:
+    except InputError as error:
         # All else in this run has just worked, so bad input is a checkpoint that does not load.
-        owner = "model" if error.exit_status == 2 else None
-        return judged("train", [failed(subject, "train", error, owner)], {}, {})
+        return judged("train", [failed(subject, "train", error, "model")], {}, {})
     found = check_training(trained, recheck)
     gate, cases = found.gates[0], [*found.failed_cases]
     pairs = zip(trained.saved.losses, unbroken, strict=False)

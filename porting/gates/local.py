@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ...common.errors import MegaferryError, listed
+from ...common.errors import Bug, EnvironmentFailure, MegaferryError, listed
 from ...training.faults import Fault
 from ...training.launch.isolated import Called, isolated
 from ...validation.evidence import FailedCase, Findings, Location, Owner, judged
@@ -140,7 +140,10 @@ def _checked(gate: str, subject: Port, folder: Path, *arguments: object) -> Find
 def _call(subject: Port, folder: Path, call: Callable[[], Any]) -> Called[Any]:
     shutil.rmtree(folder, ignore_errors=True)
     timeout = subject.spec.acceptance.timeout
-    return isolated(call, folder, timeout=timeout, environment=_NO_GPU)
+    called = isolated(call, folder, timeout=timeout, environment=_NO_GPU)
+    if isinstance(called.outcome, EnvironmentFailure | Bug) and called.exit_code == 1:
+        raise called.outcome  # It says nothing about the port.
+    return called
 
 
 def _run(module: str, function: str, *arguments: object) -> Any:

@@ -25,6 +25,7 @@ from ...training.job import Job
 from ...training.launch.process import as_rank
 from ...training.objectives.base import Objective
 from ...training.objectives.own_loss import fields_of
+from ...training.plugins.building import arguments_of
 from ...training.plugins.contracts import unwrapped
 from ...training.rank import Trainer
 from ...training.resiliency.health import RankHealth
@@ -47,9 +48,10 @@ class _Reference:
         self._source = source = SourceCode(request.source, request.probe.modules)
         data, given, seed = request.probe.data, profile.data.dataset_param, profile.train.seed
         load = request.probe.model.load
-        self.model = source.model(load, job.checkpoint, profile.model.extra, seed).to(device())
+        extra = arguments_of(profile.model.extra)
+        self.model = source.model(load, job.checkpoint, extra, seed).to(device())
         datasets = [
-            source.dataset(data.build, path, given.image_root, given.extra, seed)
+            source.dataset(data.build, path, given.image_root, arguments_of(given.extra), seed)
             for path in given.dataset_path
         ]
         self._samples = source.samples(datasets, data.collate)

@@ -91,17 +91,18 @@ def profile(spec: Spec, learning_rate: float | None) -> str:
     """Write the profile that trains the plugins."""
     name, assets, files = spec.model_identity.name, spec.runtime_assets, TargetRepo(spec).files
     paths, ranks = [*map(str, assets.dataset_path)], spec.acceptance.world_size
+    extras = spec.sealed_arguments()
     dataset = {
         "dataset_type": name,
         "dataset_path": paths if len(paths) > 1 else paths[0],
         **({"image_root": str(assets.image_root)} if assets.image_root else {}),
-        "extra": spec.expanded(spec.hints.dataset.args),
+        "extra": extras["data.dataset_param.extra"],
     }
     settings = {
         "model": {
             "model_id": name,
             "model_path": str(assets.model_path),
-            "extra": spec.expanded(spec.hints.model.args),
+            "extra": extras["model.extra"],
         },
         "data": {"dataset_param": dataset},
         "train": {
@@ -133,7 +134,7 @@ def _render(
     folder = TargetRepo(spec).files[owner].resolve().parent
     used = {n: file for n, file in probe.modules.items() if re.search(rf"\b{n}\.", code)}
     return templates.get_template(f"{owner}.py.jinja").render(
-        values | {"entry": values["entry"].replace("\\", "/")},
+        values | {"entry": _literal(values["entry"].replace("\\", "/"))[1:-1]},
         id=_literal(spec.model_identity.name),
         source=_literal(os.path.relpath(spec.source_repo_path, folder)),
         modules={name: _literal(file) for name, file in used.items()},

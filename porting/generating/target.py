@@ -103,7 +103,6 @@ class TargetRepo:
             raise InputError(listed("the target has changed", problems), "Restore it.")
         file = self.files[owner].resolve()
         with writing(file):
-            file.with_name(f".{file.name}.partial").unlink(missing_ok=True)  # It may be a link.
             write_file(file, f"{_header(text)}{text}".encode())
         return True
 

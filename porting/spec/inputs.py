@@ -42,6 +42,7 @@ def read_spec(path: str | Path, written: Iterable[Path] = (), found: Iterable[st
         problems += TargetRepo(spec).problems()
     if problems or not spec:
         raise InputError(listed(f"{path} cannot be ported", problems), "See docs/porting.md.")
+    spec.sealed_arguments()  # A profile that was generated earlier needs their variables.
     return spec
 
 

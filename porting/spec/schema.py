@@ -13,6 +13,7 @@ from pydantic import (
     ValidationInfo,
 )
 
+from ...common.secrets import sealed
 from ...profiles.section import Names, Section, one_or_many
 
 
@@ -121,6 +122,11 @@ class Spec(Section):
     constraints: Constraints
     acceptance: Acceptance = Field(default_factory=Acceptance)
     hints: Hints = Field(default_factory=Hints)
+
+    def sealed_arguments(self) -> dict[str, dict[str, Any]]:
+        """Return the hints' arguments as a profile holds them. Secrets go to the environment."""
+        hints = {"model.extra": self.hints.model, "data.dataset_param.extra": self.hints.dataset}
+        return {group: sealed(self.expanded(hint.args), group) for group, hint in hints.items()}
 
     def expanded(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Put the paths in for `{model_path}`, `{dataset_path}`, `{image_root}` and `{source}`."""

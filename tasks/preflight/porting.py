@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ...common.errors import InputError
-from ...common.fingerprints import key, sampled_digest
+from ...common.fingerprints import digest, key
 from ...common.home import home
 from ...porting.gates import distributed, local
 from ...porting.spec.inputs import read_spec
@@ -15,6 +15,7 @@ from ...porting.untouched import hashes, tree_digest
 from ...profiles.loading import is_shipped
 from ...training.planning.layout import count_gpus
 from ...validation.evidence import Evidence, Findings
+from ...validation.reports import files as reports
 from ..runs.folder import RunFolder
 from .request import Request
 
@@ -43,9 +44,7 @@ class PortJob:
     def source_inputs(self) -> str:
         """A key of all that the source's code is and reads."""
         spec, assets = self.subject.spec, self.subject.spec.runtime_assets
-        read = sampled_digest(
-            [assets.model_path, *assets.dataset_path, *filter(None, [assets.image_root])]
-        )
+        read = digest([assets.model_path, *assets.dataset_path, *filter(None, [assets.image_root])])
         said = spec.model_dump(mode="json", exclude={"acceptance"})
         return key(tree_digest(self.source_hashes), read, said)
 
@@ -63,7 +62,8 @@ def preflight_port(request: Request) -> PortJob:
     named = [Path(request.out).expanduser().resolve()] if request.out else []
     subject = _subject(request, [home(), *named])
     folder = request.folder(f"port-{subject.spec.model_identity.name}-{key(subject.file)[:8]}")
-    folder.check({}, force=request.force)
+    folder.check((), {}, force=request.force)
+    reports.check_room(folder.path, reports.DELIVERABLES)
     for place in (subject.spec.source_repo_path, subject.spec.target_repo_path):
         if place.is_relative_to(folder.path):
             raise InputError(f"{folder.path} holds {place}", "Give an --out of its own.")

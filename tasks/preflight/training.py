@@ -12,15 +12,17 @@ from ...bridge.hf.source import open_source
 from ...common.atomic import check_apart
 from ...common.errors import InputError
 from ...common.home import home
+from ...common.locks import using
 from ...profiles.settings import Profile
 from ...profiles.stored import defining_settings, fingerprint
 from ...training import run
 from ...training.backends.base import Start, backend_of
-from ...training.backends.checkpoints import AnotherRun, iteration, resumable
+from ...training.backends.checkpoints import AnotherRun, check_ours, iteration, resumable
 from ...training.job import Job
 from ...training.launch.placement import check_placement
 from ...training.planning.start import plan_random
 from ...validation.evidence import Findings
+from ..runs import catalog
 from ..runs.folder import RunFolder
 from .request import Request
 
@@ -32,13 +34,13 @@ class TrainingJob:
     Attributes:
         start: The model and the settings.
         folder: Where the results go.
-        fingerprint: Changes with all that decides the trained checkpoint.
+        fingerprints: Change with all that decides the trained checkpoint: today's, and format 1's.
         force: Whether another run's checkpoints may be replaced.
     """
 
     start: Start
     folder: RunFolder
-    fingerprint: str
+    fingerprints: tuple[str, str]
     force: bool
 
     @property
@@ -69,28 +71,50 @@ class TrainingJob:
     @property
     def workspace(self) -> Path:
         """Holds what the ranks read, their events and their log."""
-        return self.folder.private / "training"
+        return self.folder.workspace
 
     @property
     def _read(self) -> Path:
         source = self.start.source
         return source if isinstance(source, Path) else source.folder
 
+    @property
+    def export(self) -> Path:
+        """Where the trained model goes."""
+        return self.folder.weights if self.profile.model.model_id else self.folder.hf
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether the folder's checkpoint was made from this model."""
+        return self.folder.is_from(self.checkpoint, self._start_fingerprints)
+
+    @property
+    def _start_fingerprints(self) -> tuple[str, str]:
+        return self.start.fingerprint, self.start.formerly[0]
+
     def check_folder(self) -> None:
         """Refuse a folder that overlaps the inputs, or that holds another run."""
-        folder, imported = self.folder, {self.checkpoint: self.start.fingerprint}
-        kept = imported if self.imports else {}
+        folder, data = self.folder, self.profile.data
+        kept = {self.checkpoint: self._start_fingerprints} if self.imports else {}
         for output in (*kept, *folder.results):
-            check_apart(output, [self._read, *self.start.datasets])
-        folder.check(kept, force=self.force)
+            check_apart(output, [self._read, *data.dataset_param.dataset_path])
+        read = (*data.path, *data.validation, *filter(None, [data.chat_template]))
+        own = {file for output in folder.converted for file in folder.own_files(output)}
+        for path in own & {path.expanduser().resolve() for path in read}:
+            raise InputError(f"{path} is read, and this run would replace it", "Give a copy of it.")
+        outputs = [*kept, self.export, *[folder.adapter] * self.profile.train.adapts]
+        folder.check(outputs, kept, force=self.force)
+        check_ours(folder.trained)
         if not self.force:
             resumable(folder.trained, defining_settings(self.profile), self.profile)
 
     @contextmanager
     def claimed(self) -> Generator[None]:
-        """Hold the folder, which another run may have filled since the preflight."""
-        with self.folder.claimed():
+        """Hold the folder, which another run may have filled since the preflight, and the model."""
+        with self.folder.claimed(), using(path.parent for path in self.start.seen.files):
             self.check_folder()
+            if self.force:
+                self.folder.withdraw_verdict()
             yield
 
     def download(self) -> None:
@@ -101,6 +125,7 @@ class TrainingJob:
     def plan_import(self) -> Conversion:
         """Lay out the model's checkpoint, or that of random weights for its config."""
         assert self.location
+        self.start.seen.check()
         if self.profile.train.init == "random":
             return plan_random(self.location, self.checkpoint, self.profile)
         options = self.profile.convert
@@ -114,14 +139,25 @@ class TrainingJob:
             conversion.run(force=True, workers=self.profile.convert.workers)
             return Findings(lossy_steps=[*conversion.lossy_steps])
 
+        catalog.register(self.folder.path)
         with self.claimed():
             if self.imports:
                 inputs = self.start.fingerprint
                 self.folder.once("import", convert, inputs=inputs, output=self.checkpoint)
             else:
                 self.download()
-            places = {"output": self.folder.trained, "workspace": self.workspace}
-            return run.prepare(self.checkpoint, self.profile, **places, replace=self.force)
+            return self.write()
+
+    def write(self) -> Job:
+        """Write the job for its ranks, once the model is at hand."""
+        return run.prepare(
+            self.checkpoint,
+            self.profile,
+            output=self.folder.trained,
+            workspace=self.workspace,
+            on_change=self.folder.withdraw_verdict,
+            replace=self.force,
+        )
 
 
 def preflight_training(request: Request, *, launches: bool = True) -> TrainingJob:
@@ -137,9 +173,11 @@ def preflight_training(request: Request, *, launches: bool = True) -> TrainingJo
     if launches and not _may_be_trained(profile, request.out):
         check_placement(profile)
     start = backend_of(profile).check(request.subject, profile)
-    trained = fingerprint("train", start.profile, start.fingerprint, start.data_digest)
-    folder = request.folder(f"{Path(start.name).name}-{trained[:8]}")
-    job = TrainingJob(start, folder, trained, request.force)
+    today = fingerprint("train", start.profile, start.fingerprint, start.data_digest)
+    former = fingerprint("train", start.profile, *start.formerly)
+    new, old = (request.folder(f"{Path(start.name).name}-{name[:8]}") for name in (today, former))
+    folder = old if old.private.is_dir() and not new.private.is_dir() else new
+    job = TrainingJob(start, folder, (today, former), request.force)
     job.check_folder()
     if launches and not _is_trained(job):
         check_placement(profile)
@@ -165,7 +203,7 @@ def _may_be_trained(profile: Profile, out: str | None) -> bool:
 
 
 def _is_trained(job: TrainingJob) -> bool:
-    if job.imports and not job.folder.is_from(job.checkpoint, job.start.fingerprint):
+    if job.imports and not job.is_imported:
         return False
     with suppress(AnotherRun):
         saved = resumable(job.folder.trained, defining_settings(job.profile), job.profile)

@@ -12,6 +12,7 @@ from ...common.fingerprints import key
 from ...profiles.settings import Profile
 from ...training.planning.layout import NoLayoutFits, choose_layout
 from ...validation.evidence import FILE, Evidence
+from ...validation.reports import files as reports
 from .request import Request
 
 
@@ -48,6 +49,7 @@ def _folder(request: Request, sources: list[Path]) -> Path:
         raise InputError(f"{folder} lies in {inside}, which is only read", "Give another --out.")
     if not next(path for path in (folder, *folder.parents) if path.exists()).is_dir():
         raise InputError(f"{folder} is not a directory", "Give another --out.")
+    reports.check_room(folder)
     stages = Evidence.read(folder).stages if (folder / FILE).exists() and not request.force else []
     if any(stage.name not in ("download", "verify") for stage in stages):
         raise InputError(

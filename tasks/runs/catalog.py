@@ -10,10 +10,14 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from ...common.home import home
+from ...common.locks import is_used
 from ...validation import evidence as record
+from ...validation.reports import files as reports
 from ..tracking import run_record
 
 LOCK = ".megaferry/lock"
+#: Its ranks hold this, also those that somebody else has started.
+JOB = ".megaferry/training/job.json"
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ def _describe(folder: Path) -> Run:
             times[path] = path.stat().st_mtime
     if evidence in times:
         try:
+            reports.check_intact(folder)
             stored = record.Evidence.read(folder)
             status, model = stored.verdict, stored.model
         except InputError:
@@ -71,7 +76,8 @@ def _describe(folder: Path) -> Run:
         if any(times.get(path, 0) > times[evidence] for path in receipts):
             status = "unfinished"
     changed = datetime.fromtimestamp(max(times.values(), default=0)).astimezone()
-    status = "running" if _is_locked(folder / LOCK) else status
+    if _is_locked(folder / LOCK) or is_used(folder / JOB):
+        status = "running"
     return Run(folder, status, model, changed, (folder / run_record.FILE).exists())
 
 

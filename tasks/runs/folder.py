@@ -1,41 +1,45 @@
-"""A run folder, and the receipts by which a later run knows what is finished.
-
-Prefect's own cache would return a path whose files are gone, and is not there for a worker with
-another home. A receipt lies beside the files that it vouches for, and is checked against them.
-"""
+"""A run folder: its stages are timed, and reused where nothing has changed."""
 
 import logging
-import shutil
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
-
-from ...common.atomic import check_apart, exclusively, is_occupied, write_file, writing
+from ...bridge.convert.recognizing import TRACKER
+from ...bridge.families.registry import ENTRY_POINTS
+from ...bridge.hf import hub
+from ...common import machine, owned
+from ...common.atomic import check_apart, is_occupied, writing
 from ...common.errors import InputError
-from ...common.fingerprints import code_version, stamp
+from ...common.fingerprints import code_version, key
+from ...common.locks import exclusively
+from ...training.planning.devices import find_gpus
 from ...validation.evidence import Findings, Stage
+from ...validation.reports import files as reports
+from ..tracking import run_record
+from .receipts import Receipt, listing_of, recognizer
 
 _log = logging.getLogger(__name__)
-_FORMAT = 1
 _FORCE = "Give another --out, or --force to replace it."
+#: What each output would surely replace, which is known before it is planned.
+_MAIN_FILES = {
+    "megatron": (TRACKER, "release/.metadata"),
+    "hf": (hub.CONFIG, *hub.WEIGHT_FILES[:2]),
+    "adapter": ("adapter_config.json", "adapter_model.safetensors"),
+    "weights": ("model.pt",),
+}
 
 
-class _Receipt(BaseModel):
-    """What a stage was given and, once it has finished, what it wrote and found."""
-
-    format: int = _FORMAT
-    inputs: str
-    code: str
-    files: list[str] = []
-    stamp: str = ""
-    findings: Findings | None = None
+def this_machine() -> str:
+    """Digest what a gate's result depends on beside its inputs: the packages and the hardware."""
+    gpus = find_gpus()
+    return key(machine.installed(), machine.processor(), gpus.count, gpus.name)
 
 
 class RunFolder:
-    """The folder of one run. Its stages are timed, and reused where nothing has changed."""
+    """The folder of one run."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
@@ -45,23 +49,41 @@ class RunFolder:
         self.adapter, self.weights = self.path / "adapter", self.path / "weights"
         #: What training and its export write.
         self.results = self.trained, self.hf, self.adapter, self.weights
+        #: The outputs that one stage writes at once.
+        self.converted = self.megatron, self.hf, self.adapter, self.weights
         self.private = self.path / ".megaferry"
+        self.workspace = self.private / "training"
         self.stages: list[Stage] = []
 
-    def check(self, kept: Mapping[Path, str], *, force: bool) -> None:
-        """Refuse a folder that holds what this run would replace, unless it is forced to.
+    def check(
+        self, outputs: Iterable[Path], kept: Mapping[Path, Collection[str]], *, force: bool
+    ) -> None:
+        """Refuse a folder that holds what this run would replace, unless that is ours and forced.
 
         Args:
+            outputs: Those of `converted` that it writes.
             kept: The outputs that cannot be made again from a different run, with their inputs.
             force: Whether the user asked for replacing.
         """
         check_apart(self.private, [])  # No file may stand where a folder has to.
-        if force:
-            return
-        if is_occupied(self.path) and not self.private.is_dir():
+        if is_occupied(self.path) and not (self.private.is_dir() or force):
             raise InputError(f"{self.path} exists already, and is not a run of megaferry", _FORCE)
-        for output, inputs in kept.items():
-            if is_occupied(output) and not self.is_from(output, inputs):
+        reports.check_room(self.path)
+        for output in outputs:
+            if not output.is_symlink():
+                check_apart(output / owned.LIST, [])
+                owned.check_room(output, _MAIN_FILES[output.name], self._recognizer(output))
+            if force or not owned.own_files(output, self._recognizer(output)):
+                continue
+            receipt = self._receipt_path(output.name)
+            if output in kept and receipt.exists() and not Receipt.read(receipt):
+                raise InputError(
+                    f"{receipt} is damaged, so {output} may be another model",
+                    "--force imports it again. Training resumes if it is the same.",
+                )
+            if not self._wrote(output) or (
+                output in kept and not self.is_from(output, kept[output])
+            ):
                 raise InputError(
                     f"{output} holds the result of another model or other settings", _FORCE
                 )
@@ -81,15 +103,14 @@ class RunFolder:
         self.stages.append(Stage(name=name, seconds=round(time.monotonic() - started, 1)))
         _log.info("%s: %.1f s", name, self.stages[-1].seconds)
 
+    def withdraw_verdict(self) -> None:
+        """Remove the evidence and its pages, because what they are about is going to change."""
+        with writing(self.path):
+            (self.path / run_record.FILE).unlink(missing_ok=True)
+        reports.withdraw(self.path)
+
     def once(
-        self,
-        name: str,
-        work: Callable[[], Findings],
-        *,
-        inputs: str,
-        output: Path | None = None,
-        survives_upgrades: bool = False,
-        resumes: bool = False,
+        self, name: str, work: Callable[[], Findings], *, inputs: str, output: Path | None = None
     ) -> Findings:
         """Do a stage, unless an earlier run did it with the same inputs and its files are intact.
 
@@ -97,56 +118,117 @@ class RunFolder:
             name: The stage.
             work: Does it.
             inputs: A fingerprint of what decides its result.
-            output: The folder that it writes. What other inputs left there is removed first.
-            survives_upgrades: Keep its result even if megaferry has changed since.
-            resumes: Remove nothing, because the work itself decides what it can build on.
+            output: The folder that it writes. What an earlier run left there is removed first.
         """
         path = self._receipt_path(output.name if output else name)
-        old = _read(path)
-        same = old and old.inputs == inputs and (survives_upgrades or old.code == code_version())
-        if old and same and old.findings is not None and self._stamp(old.files) == old.stamp:
-            self.stages.append(Stage(name=name, seconds=0, reused=True))
-            _log.info("%s: finished by an earlier run", name)
-            return old.findings
+        old, receipt = Receipt.read(path), Receipt(inputs=inputs, code=_code())
+        is_same = old and (old.inputs, old.code) == (inputs, receipt.code)
+        if old and is_same and old.findings and (not output or self._is_intact(output, old)):
+            return self._reused(name, old.findings)
+        if output and output.is_symlink():
+            raise InputError(
+                f"{output} is a link, and has to be written again",
+                "Remove the link. What it leads to is never replaced.",
+            )
+        self.withdraw_verdict()
+        if output:
+            self.discard(output)
+        receipt.write(path)
+        return self._done(name, work, receipt, path, output)
 
-        receipt = _Receipt(inputs=inputs, code=code_version())
-        with writing(self.path):
-            if output and output.exists() and not same and not resumes:
-                shutil.rmtree(output)
-            write_file(path, receipt.model_dump_json().encode())
-        with self.timed(name):
-            findings = work()
-        if findings.holds(()):  # A failure is checked anew, in case its cause has gone.
-            found = output.rglob("*") if output else ()
-            files = [str(file.relative_to(self.path)) for file in found if file.is_file()]
-            done = {"files": files, "stamp": self._stamp(files), "findings": findings}
-            with writing(self.path):
-                write_file(path, receipt.model_copy(update=done).model_dump_json().encode())
-        return findings
+    def trained_once(
+        self, work: Callable[[], Findings], *, inputs: Sequence[str], last: Path
+    ) -> Findings:
+        """Train, unless `last` is what these inputs led to, even before an upgrade.
+
+        Nothing is removed or read here, because training decides what it can build on. The first
+        of `inputs` is today's fingerprint.
+        """
+        path = self._receipt_path(self.trained.name)
+        old = Receipt.read(path)
+        if old and old.inputs in inputs and old.findings and old.describes(last, self.path):
+            return self._reused("train", old.findings)
+        return self._done("train", work, Receipt(inputs=inputs[0], code=_code()), path, last)
 
     def discard(self, output: Path) -> None:
-        """Remove an output that an earlier run wrote, and that this one does not."""
-        if self._receipt_path(output.name).exists():
-            shutil.rmtree(output, ignore_errors=True)
+        """Remove what an earlier run wrote to an output. What has changed since is set aside."""
+        recognize, receipt = self._recognizer(output), self._receipt(output)
+        if not (self._wrote(output) and owned.own_files(output, recognize)):
+            return
+        reason = None
+        if (output / owned.LIST).exists():
+            changed = [path for path in owned.damaged_files(output) if path.exists()]
+            reason = owned.describe_damage(changed) if changed else None
+        elif receipt and receipt.stamp and not receipt.describes(output, self.path):
+            reason = "its files had changed since they were written"
+        if reason:
+            owned.set_aside(output, reason, recognize)
+        else:
+            owned.remove(output, recognize)
 
-    def is_from(self, output: Path, inputs: str) -> bool:
-        """Tell whether an output was last made from these inputs."""
-        receipt = _read(self._receipt_path(output.name))
-        return receipt is not None and receipt.inputs == inputs
+    def own_files(self, output: Path) -> list[Path]:
+        """List what this run has written to one of `converted`."""
+        names = owned.own_files(output, self._recognizer(output)) if self._wrote(output) else ()
+        return [output / name for name in names]
+
+    def remove(self, output: Path) -> None:
+        """Remove those."""
+        if self._wrote(output):
+            owned.remove(output, self._recognizer(output))
+
+    def is_from(self, output: Path, inputs: Collection[str]) -> bool:
+        """Tell whether an output was last made from one of these inputs."""
+        receipt = self._receipt(output)
+        return receipt is not None and receipt.inputs in inputs
+
+    def warnings(self) -> list[str]:
+        """Say what was set aside."""
+        return owned.set_aside_in(self.path) + owned.set_aside_in(self.trained)
+
+    def _is_intact(self, output: Path, receipt: Receipt) -> bool:
+        return receipt.describes(output, self.path) and not owned.damaged_files(output)
+
+    def _reused(self, name: str, findings: Findings) -> Findings:
+        self.stages.append(Stage(name=name, seconds=0, reused=True))
+        _log.info("%s: finished by an earlier run", name)
+        return findings
+
+    def _done(
+        self,
+        name: str,
+        work: Callable[[], Findings],
+        receipt: Receipt,
+        path: Path,
+        output: Path | None,
+    ) -> Findings:
+        with self.timed(name):
+            findings = work()
+        # What failed or had to be skipped is tried anew, in case the cause has gone.
+        is_final = findings.holds(()) and not any(gate.skipped_for_now for gate in findings.gates)
+        done: dict[str, object] = {"findings": findings if is_final else None}
+        if output:
+            files = [str((output / n).relative_to(self.path)) for n in owned.own_files(output)]
+            done |= {"files": files, "listing": listing_of(output)}
+        receipt.model_copy(update=done).write(path)
+        return findings
+
+    def _wrote(self, output: Path) -> bool:
+        """Tell whether our files in an output are this run's, and not put there from elsewhere."""
+        if not self._receipt_path(output.name).exists():
+            return False
+        receipt, listing = self._receipt(output), listing_of(output)
+        return not (receipt and listing and receipt.files) or receipt.listing == listing
+
+    def _recognizer(self, output: Path) -> owned.Recognizer:
+        return recognizer(self._receipt(output), self.path)
+
+    def _receipt(self, output: Path) -> Receipt | None:
+        return Receipt.read(self._receipt_path(output.name))
 
     def _receipt_path(self, name: str) -> Path:
         return self.private / f"{name.replace(' ', '_')}.json"
 
-    def _stamp(self, files: list[str]) -> str | None:
-        try:
-            return stamp(self.path / name for name in files)
-        except FileNotFoundError:
-            return None
 
-
-def _read(path: Path) -> _Receipt | None:
-    try:
-        receipt = _Receipt.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, ValidationError):
-        return None
-    return receipt if receipt.format == _FORMAT else None
+def _code() -> str:
+    families = entry_points(group=ENTRY_POINTS)
+    return key(code_version(), sorted(f"{e.name} {e.dist and e.dist.version}" for e in families))

@@ -4,5 +4,6 @@
 - `store`: reaching MLflow
 - `tracker`: logging a run
 - `run_record`: what it has logged, for `uploading` after an outage
+- `open_runs`: those that would stay running if their flow were killed
 - `baselines`: the nightly's good runs
 """

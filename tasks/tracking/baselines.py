@@ -1,31 +1,36 @@
 """A cell's good runs, which MLflow remembers by their tags."""
 
-import logging
+from pathlib import Path
 from typing import Any
 
+from ...common.errors import EnvironmentFailure
 from ...profiles.matrix import Matrix
 from ...validation.evidence import Evidence, Findings, skipped
 from ...validation.gates.regression import Measured, compare, gate_of
 from ..retrying import retryable
 from .store import Store, reason_of
-from .tracker import Tracker
+from .uploading import upload
 
-_log = logging.getLogger(__name__)
 _PARITY_GATES = ("logits", "parallel", "export")
 
 
 @retryable
 def check_regression(
-    cell: str, evidence: Evidence, matrix: Matrix, tracker: Tracker, command: str, accept: bool
+    cell: str, evidence: Evidence, folder: Path, matrix: Matrix, command: str, accept: bool
 ) -> Findings:
     """Compare a cell that passed its own gates. If it is good, it joins the baseline.
 
     With `accept` it is not compared, and the baseline begins anew with it.
+
+    Raises:
+        EnvironmentFailure: MLflow fails.
     """
-    if not (tracker.store and evidence.mlflow):
-        return skipped(gate_of(cell), "MLflow, which holds the good runs, could not be reached")
-    store, run_id = tracker.store, evidence.mlflow.run_id
     try:
+        store = Store()
+        if not evidence.mlflow:  # It has been down, and is back.
+            evidence = next((sent for _, sent in upload([folder])), evidence)
+        assert evidence.mlflow
+        run_id = evidence.mlflow.run_id
         if accept:
             store.client.set_tag(run_id, "baseline_start", "true")
             findings = skipped(gate_of(cell), "this run was accepted as the new baseline")
@@ -39,15 +44,18 @@ def check_regression(
             findings = compare(cell, now, before, matrix.tolerances, command)
         store.client.set_tag(run_id, "good", str(findings.holds(())).lower())
     except _failures() as error:
-        _log.warning("MLflow failed, so %s was not compared: %s", cell, reason_of(error))
-        return skipped(gate_of(cell), f"MLflow failed: {reason_of(error)}")
+        raise EnvironmentFailure(
+            f"MLflow, which holds the good runs, failed: {reason_of(error)}",
+            "Check MLFLOW_TRACKING_URI, and run the nightly again.",
+        ) from error
     return findings
 
 
 def _failures() -> tuple[type[Exception], ...]:
     from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
 
-    return MlflowException, OSError
+    return MlflowException, SQLAlchemyError, OSError
 
 
 def _measured(store: Store, run: Any) -> Measured:

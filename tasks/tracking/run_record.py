@@ -4,10 +4,11 @@ import time
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from ...bridge.formats.files import DamagedError, read_header_file
 from ...common.atomic import write_file, writing
+from ...common.checksums import is_intact, signed
 
 #: Within a run folder.
 FILE = ".megaferry/upload.json"
@@ -44,14 +45,16 @@ class RunRecord(BaseModel):
     def write(self, folder: Path) -> None:
         """Keep it in a run folder."""
         with writing(folder):
-            write_file(folder / FILE, self.model_dump_json().encode())
+            write_file(folder / FILE, signed(self.model_dump_json()))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Read the one that a run folder keeps."""
         try:
-            return cls.model_validate_json(read_header_file(folder / FILE))
-        except ValidationError as error:
+            if not is_intact(content := read_header_file(folder / FILE)):
+                raise ValueError("it does not match its checksum")
+            return cls.model_validate_json(content)
+        except ValueError as error:
             raise DamagedError(
                 f"{folder / FILE} is damaged, or from a later megaferry",
                 "Upgrade megaferry, or run the job again; it reuses its finished stages.",

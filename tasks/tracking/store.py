@@ -11,6 +11,7 @@ from ...common.secrets import redacted
 from .embedded import embedded_artifacts, embedded_tracking_uri, in_turn
 
 _EXPERIMENT = "megaferry"
+_PROBE_SECONDS = 2
 
 
 class Store:
@@ -62,6 +63,19 @@ class Store:
 def tracking_uri() -> str:
     """Return where the evidence goes."""
     return os.environ.get("MLFLOW_TRACKING_URI") or embedded_tracking_uri()
+
+
+def answers() -> bool:
+    """Tell quickly whether a call would hang. One that fails in any other way does so at once."""
+    import httpx
+
+    if not tracking_uri().startswith(("http://", "https://")):
+        return True
+    try:
+        httpx.head(tracking_uri(), timeout=_PROBE_SECONDS)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        return not isinstance(error, httpx.TimeoutException)
+    return True
 
 
 def reason_of(error: Exception) -> str:

@@ -5,36 +5,41 @@
 
 import logging
 import math
+import time
 import uuid
-from collections.abc import Container, Generator, Iterable, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import batched
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from prefect.context import FlowRunContext
 
 from ...bridge.megatron.layouts import Layout
-from ...common.secrets import redacted
+from ...common.secrets import redacted, redacted_data
 from ...profiles.settings import Profile
 from ...validation.evidence import Evidence, Figure, Gate, Tracking
+from ...validation.reports.rendering import as_markdown
+from . import open_runs
 from .run_record import Point, RunRecord, milliseconds
-from .store import Store, reason_of
+from .store import Store, answers, reason_of
 
 _log = logging.getLogger(__name__)
 _KEY, _PARENT = "run_key", "mlflow.parentRunId"
 _MOST_IN_A_BATCH = 1000
+_SECONDS_BETWEEN_TRIES = 30
 _SHARED_STAGES = {"train": ("stragglers",), "parity and train": ("parity", "train")}
 _current: ContextVar["Tracker | None"] = ContextVar("tracker", default=None)
 
 
 class Tracker:
-    """One MLflow run. After MLflow's first failure, only its record is kept up.
+    """One MLflow run. While MLflow fails its record is kept up, and sent when it is back.
 
     Attributes:
         run_record: All that it was told.
-        store: Where the run is, unless MLflow has failed.
-        failure: Why MLflow has failed.
+        store: Where the run is, unless MLflow is failing.
+        failure: Why MLflow is failing.
         child_tags: For the runs that begin while this one is open.
     """
 
@@ -42,12 +47,11 @@ class Tracker:
         self.run_record, self.failure = run_record, failure
         self.store: Store | None = None
         self.child_tags: dict[str, str] = {}
-        self._run_id, self._ended = "", False
+        self._run_id, self._ended, self._failed_at = "", False, time.monotonic()
         self._steps: set[int] = set()
         self._stored: set[tuple[str, str, int]] = set()
-        if not failure:
-            with self._guarded():
-                self._open(Store())
+        self._held_back: list[Point] | None = None
+        self._with_store(lambda _: None)
 
     @property
     def tracking(self) -> Tracking | None:
@@ -70,49 +74,100 @@ class Tracker:
         """Log metrics at a step, except those that the run has already."""
         points = _points(metrics, step)
         self.run_record.points += points
-        with self._guarded():
-            self._send(points)
+        if self._held_back is None:
+            self._with_store(lambda _: self._send(points))
+        else:
+            self._held_back += points
+
+    @contextmanager
+    def batching(self) -> Generator[None]:
+        """Send all that is logged meanwhile at once."""
+        points = self._held_back = list[Point]()
+        try:
+            yield
+        finally:
+            self._held_back = None
+        self._with_store(lambda _: self._send(points))
+
+    def reconnect(self) -> None:
+        """Try now if MLflow is back, rather than in a while."""
+        self._failed_at = -math.inf
+        self._with_store(lambda _: None)
 
     def log_evidence(self, evidence: Evidence, files: Sequence[Path]) -> None:
         """Log the gates, the losses, the stages, the plots and the reports, and end the run."""
-        from ...validation.reports.plots import plots
+        from ...validation.reports.plots import plots, rendered
         from ...validation.schemas import evidence_tables
 
-        for step, loss in enumerate(evidence.train.losses if evidence.train else [], start=1):
-            self.log_step(step, {"loss": loss})
-        seconds = {f"seconds.{stage.name}": stage.seconds for stage in evidence.stages}
-        self.log_metrics(seconds | _figures(evidence.gates), 0)
-        if store := self.store:
+        with self.batching():
+            for step, loss in enumerate(evidence.train.losses if evidence.train else [], start=1):
+                self.log_step(step, {"loss": loss})
+            seconds = {f"seconds.{stage.name}": stage.seconds for stage in evidence.stages}
+            self.log_metrics(seconds | _figures(evidence.gates), 0)
+        tables, images = evidence_tables(evidence), dict[str, bytes]()
+        with suppress(Exception):  # The report has said why it has none.
+            images = {name: rendered(figure, "png") for name, figure in plots(evidence).items()}
+
+        def send(store: Store) -> None:
             client, run = store.client, self._run_id
-            with self._guarded():
-                _tag(store, run, _tags(evidence))
-                for path in files:
-                    client.log_artifact(run, str(path))
-                for name, figure in plots(evidence).items():
-                    client.log_figure(run, figure, f"figures/{name}.png")
-                # A table is appended to, so it is logged once.
-                tables = {found.path for found in client.list_artifacts(run, "tables")}
-                for name, table in evidence_tables(evidence).items():
-                    if (file := f"tables/{name}.json") not in tables:
-                        client.log_table(run, table, file)
-                self._log_stages(store, evidence)
+            _tag(store, run, _tags(evidence))
+            for path in files:
+                client.log_artifact(run, str(path))
+            with TemporaryDirectory() as folder:
+                for name, content in images.items():
+                    (image := Path(folder, f"{name}.png")).write_bytes(content)
+                    client.log_artifact(run, str(image), "figures")
+            # A table is appended to, so it is logged once.
+            logged = {found.path for found in client.list_artifacts(run, "tables")}
+            for name, table in tables.items():
+                if (file := f"tables/{name}.json") not in logged:
+                    client.log_table(run, table, file)
+            self._log_stages(store, evidence)
+
+        self._with_store(send)
         self.end("FINISHED" if evidence.verdict == "passed" else "FAILED")
 
     def end(self, status: str) -> None:
-        """Give the run its status, unless it has one."""
-        self.run_record.ended = self.run_record.ended or milliseconds()
-        if self.store and not self._ended:
-            self._ended = True
-            with self._guarded():
-                self.store.client.set_terminated(self._run_id, status, self.run_record.ended)
+        """Give the run its status, unless it has one. If MLflow fails, the next command does."""
+        if self._ended:
+            return
+        book, self._ended = self.run_record, True
+        book.ended = book.ended or milliseconds()
+        if self.store:
+            self._with_store(lambda s: s.client.set_terminated(self._run_id, status, book.ended))
+        if self.store or not self._run_id:
+            open_runs.close("mlflow", book.key)
+        else:
+            open_runs.note("mlflow", book.key, status)
 
-    def _open(self, store: Store) -> None:
+    def _with_store(self, call: Callable[[Store], object]) -> None:
+        """Make a call that may be made twice. After a failure, wait for MLflow only briefly."""
+        if self.failure and time.monotonic() - self._failed_at < _SECONDS_BETWEEN_TRIES:
+            return
+        was_failing = bool(self.failure)
+        for _ in range(2):
+            if self.failure and not answers():
+                break
+            try:
+                store = self.store or self._open(Store())
+                call(store)
+            except Exception as error:  # Its clients raise much.
+                self.store, self.failure = None, reason_of(error)
+            else:
+                self.failure = None
+                return
+        self._failed_at = time.monotonic()
+        if not was_failing:
+            _log.warning("MLflow failed, so the evidence is on disk only for now: %s", self.failure)
+
+    def _open(self, store: Store) -> Store:
         from mlflow.entities import Param
 
         book, client = self.run_record, store.client
         tags = book.tags | {_KEY: book.key}
         for parent in store.search({_KEY: book.parent}, 1) if book.parent else ():
             tags[_PARENT] = parent.info.run_id
+        open_runs.note("mlflow", book.key)
         found = store.search({_KEY: book.key}, 1)
         if found:
             client.update_run((run := found[0]).info.run_id, "RUNNING")
@@ -127,11 +182,12 @@ class Tracker:
         new = [Param(k, v) for k, v in book.parameters.items() if k not in run.data.params]
         client.log_batch(self._run_id, params=new)
         self._send(book.points)
+        return store
 
     def _send(self, points: Iterable[Point]) -> None:
         if self.store:
-            new = {(name, repr(value), step): time for name, value, step, time in points}
-            new = {point: time for point, time in new.items() if point not in self._stored}
+            new = {(name, repr(value), step): at for name, value, step, at in points}
+            new = {point: at for point, at in new.items() if point not in self._stored}
             _log_points(
                 self.store, self._run_id, [(n, float(v), s, t) for (n, v, s), t in new.items()]
             )
@@ -156,13 +212,16 @@ class Tracker:
             started += round(stage.seconds * 1000)
             client.set_terminated(run.info.run_id, "FAILED" if failed else "FINISHED", started)
 
-    @contextmanager
-    def _guarded(self) -> Generator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.store, self.failure = None, reason_of(error)
-            _log.warning("MLflow failed, so the evidence is on disk only: %s", self.failure)
+
+def end_abandoned(store: Store) -> None:
+    """End the runs whose flow was killed, or ended while MLflow was down."""
+    for run in open_runs.abandoned("mlflow"):
+        for found in store.search({_KEY: run.key}, 1):
+            for opened in (*store.search({_PARENT: found.info.run_id}), found):
+                if opened.info.status == "RUNNING":
+                    _tag(store, opened.info.run_id, {} if run.status else {"crashed": "true"})
+                    store.client.set_terminated(opened.info.run_id, run.status or "KILLED")
+        run.forget()
 
 
 @contextmanager
@@ -177,8 +236,7 @@ def tracked(name: str, model: str, profile: Profile | None, **tags: str) -> Gene
         name=redacted(inherited.get("cell", name)),
         parameters={key: redacted(str(value)) for key, value in settings.items()},
         tags={"job": name.partition(" ")[0], "model": redacted(model).partition("@")[0]}
-        | tags
-        | inherited,
+        | redacted_data(tags | inherited),
     )
     # A server that hangs is waited for once, not once for each part.
     tracker = Tracker(run_record, parent and parent.failure)
@@ -191,8 +249,6 @@ def tracked(name: str, model: str, profile: Profile | None, **tags: str) -> Gene
     finally:
         _current.reset(token)
         tracker.end("KILLED")
-        if parent and tracker.failure:
-            parent.store, parent.failure = None, tracker.failure
 
 
 def _points(metrics: Mapping[str, Figure], step: int) -> list[Point]:
@@ -224,7 +280,7 @@ def _statuses(gates: Iterable[Gate]) -> dict[str, str]:
 
 
 def _tags(evidence: Evidence) -> dict[str, str]:
-    tags = {"verdict": evidence.verdict, "mlflow.note.content": evidence.summary}
+    tags = {"verdict": evidence.verdict, "mlflow.note.content": as_markdown(evidence.summary)}
     if evidence.train and evidence.train.layout:
         tags["layout"] = Layout(**evidence.train.layout).label
     if family := evidence.provenance.get("family"):
@@ -237,7 +293,7 @@ def _log_points(store: Store, run_id: str, points: Iterable[Point]) -> None:
     from mlflow.entities import Metric
 
     for batch in batched(points, _MOST_IN_A_BATCH):
-        metrics = [Metric(name, value, time, step) for name, value, step, time in batch]
+        metrics = [Metric(name, value, at, step) for name, value, step, at in batch]
         store.client.log_batch(run_id, metrics=metrics)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ...common.errors import EnvironmentFailure, InputError
 from ...validation.evidence import Evidence
+from ...validation.reports.files import check_intact
 from ..runs import catalog
 from ..runs.folder import RunFolder
 from . import run_record
@@ -29,6 +30,7 @@ def upload(folders: Sequence[Path] = ()) -> Iterator[tuple[Path, Evidence]]:
         from .tracker import Tracker
 
         with run.claimed():
+            check_intact(run.path)
             evidence, tracker = Evidence.read(run.path), Tracker(book)
             if not tracker.failure:
                 evidence = store_evidence(evidence, run.path, tracker)

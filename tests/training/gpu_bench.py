@@ -10,7 +10,8 @@ from case_loop import DONE
 from workbench import Workbench, importing_tests
 
 from megaferry.training.backends import checkpoints
-from megaferry.training.launch.launcher import LOG, Torchrun
+from megaferry.training.launch.launcher import Torchrun
+from megaferry.training.launch.process import LOG
 from megaferry.training.run import prepare
 from tiny import edit_config, edit_tensors
 

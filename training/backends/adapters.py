@@ -18,9 +18,10 @@ from ...bridge.megatron import record
 from ...bridge.megatron.weights import Weight
 from ...bridge.plan import Move, Plan
 from ...bridge.tensors import Array
-from ...common.atomic import Staging, check_apart
+from ...common.atomic import check_apart
 from ...common.errors import InputError
-from ...common.fingerprints import stamp
+from ...common.fingerprints import Snapshot
+from ...common.staging import Staging
 from ...profiles.settings import Profile
 
 #: An iteration holds the adapters under peft's names and this prefix, which export passes over.
@@ -144,5 +145,14 @@ def plan_adapter_export(iteration: Path, destination: Path, base: str | None = N
     for name, info in store.tensors.items():
         pieces.append(Piece(store, name, whole(info.shape), position))
         position += info.nbytes
-    job = stamp(iteration.glob("*.distcp"))
-    return Conversion(Staging(destination, job), [Shard(file, pieces)], files)
+    seen = Snapshot.of(iteration.glob("*.distcp"))
+    staging = Staging(destination, str(seen), adapter_files)
+    return Conversion(staging, [Shard(file, pieces)], files, source=seen)
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """Recognize an adapter of format 1. peft's own config has entries that ours never had."""
+    config = folder / "adapter_config.json"
+    text = config.read_bytes() if config.is_file() else b""
+    is_ours = b'"fan_in_fan_out"' in text and b'"modules_to_save"' not in text
+    return [config, folder / WEIGHTS] if is_ours else []

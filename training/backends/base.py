@@ -1,8 +1,8 @@
 """What the commands, the flows and the launcher ask of a backend. None of it imports torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ...bridge.hf import hub
 from ...bridge.megatron.layouts import Layout
 from ...common.errors import InputError
+from ...common.fingerprints import Snapshot
 from ...profiles.settings import Profile
 from ..data.sources import Prepared
 from ..job import Job
@@ -28,9 +29,10 @@ class Start:
         name: What its default run folder is named after.
         source: A Hugging Face model, or else files that the ranks read as they are.
         profile: The settings, with the model's defaults.
-        fingerprint: Changes with the model.
+        fingerprint: Changes with the content of the model's files, and with a plugin's code.
         data_digest: Changes with the user's data.
-        datasets: Other files that the ranks read, and that no output may overlap.
+        formerly: Those two as format 1 has them, by which its runs are found.
+        seen: The model's files, as they were when they were digested.
     """
 
     name: str
@@ -38,7 +40,8 @@ class Start:
     profile: Profile
     fingerprint: str
     data_digest: object
-    datasets: Sequence[Path] = ()
+    formerly: tuple[str, object]
+    seen: Snapshot = field(default_factory=Snapshot)
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,7 @@ class Inputs:
         layout: How it is spread over ranks.
         words: The config and tokenizer of a language model.
         data: Its tokens. A plugin's dataset is read by the ranks.
-        model_digest: Tells this model from another, wherever its files lie.
-        data_digest: Likewise for the data.
+        digests: Tell this model and this data from others, wherever their files lie.
     """
 
     start: Path
@@ -60,8 +62,7 @@ class Inputs:
     layout: Layout
     words: Vocabulary | None
     data: Prepared
-    model_digest: str
-    data_digest: str
+    digests: Mapping[str, str]
 
 
 class Backend(ABC):

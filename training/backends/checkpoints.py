@@ -1,20 +1,38 @@
 """The iterations of a run: what each says of the run, and how one appears whole or not at all."""
 
+import logging
 import shutil
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ...bridge.convert.importing import TRACKER
+from ...bridge.convert.recognizing import TRACKER, iteration_files
+from ...bridge.formats import torch_dist
+from ...bridge.formats.chunks import ChunkStore
 from ...bridge.megatron import record
-from ...common.atomic import flush_folder, write_file
+from ...common import atomic, owned
+from ...common.atomic import write_file
+from ...common.checksums import Crc
 from ...common.errors import InputError, listed
+from ...common.locks import InUse, unused
+from ...common.secrets import redacted_data
 from ...profiles.settings import PASSED_ON, Profile
 from ..events import Saved, emit
 from ..job import Job
 
 PROGRESS = f"{record.FOLDER}/training.json"
+#: In a run's identity: a digest of samples of the model, and one of the tokens or the dataset.
+MODEL, DATA = "the model's digest", "the data's digest"
+#: Digests of all bytes. Format 1 has none of them.
+MODEL_FILES, PLUGIN_CODE, DATASET_FILES = _NEWER = (
+    "the digest of the model's files",
+    "the digest of the plugins' code",
+    "the digest of the dataset's files",
+)
+_log = logging.getLogger(__name__)
 
 
 class AnotherRun(InputError):
@@ -28,6 +46,7 @@ class Progress(BaseModel):
         identity: The job's, which another must share to resume from here.
         losses: That of every step from the first.
         validation: The validation loss after some of the steps.
+        held_out: The digest of the data that those were measured on.
     """
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
@@ -36,6 +55,7 @@ class Progress(BaseModel):
     identity: dict[str, Any]
     losses: list[float] = []
     validation: dict[int, float] = {}
+    held_out: str | None = None
 
     @property
     def step(self) -> int:
@@ -49,14 +69,44 @@ def iteration(output: Path, step: int) -> Path:
 
 
 def iterations(output: Path) -> list[Path]:
-    """List the complete iterations, the latest last."""
+    """List our complete iterations, the latest last. One may be damaged."""
+    return [path for path in _folders(output) if _is_ours(path) and not _is_pending(path)]
+
+
+def _folders(output: Path) -> list[Path]:
     found = (path for path in output.glob("iter_*") if path.name[5:].isdecimal())
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
+def _is_ours(folder: Path) -> bool:
+    return (folder / owned.LIST).exists() or any(iteration_files(folder))
+
+
+def _is_pending(folder: Path) -> bool:
+    return (folder / owned.PENDING).exists()
+
+
+def check_ours(output: Path) -> None:
+    """Refuse a root that holds another trainer's checkpoints, which nothing here may replace."""
+    for folder in _folders(output):
+        has_weights = (folder / torch_dist.METADATA).exists() or any(folder.glob("mp_rank_*"))
+        if has_weights and not (_is_ours(folder) or _is_pending(folder)):
+            raise InputError(
+                f"{folder} is a checkpoint that megaferry did not write",
+                "Move it away, or give another --out. To train it, give it as the model.",
+            )
+
+
 def progress_of(job: Job) -> Progress:
     """Return where a job stands, by its latest iteration."""
-    return resumable(job.output, job.identity, job.profile) or Progress(identity=job.identity)
+    saved, held_out = resumable(job.output, job.identity, job.profile), job.data.held_out_digest()
+    is_comparable = saved and saved.held_out in (None, held_out)
+    return Progress(
+        identity=job.identity,
+        losses=saved.losses if saved else [],
+        validation=saved.validation if saved and is_comparable else {},
+        held_out=held_out,
+    )
 
 
 def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progress | None:
@@ -70,18 +120,14 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
     Raises:
         AnotherRun: It is not this job's, or has gone beyond this job's end.
     """
-    if not (saved := iterations(output)):
+    found = ((folder, _read_progress(folder)) for folder in reversed(iterations(output)))
+    latest, progress = next(((f, progress) for f, progress in found if progress), (None, None))
+    if not progress:
         return None
-    path = saved[-1] / PROGRESS
-    try:
-        progress = Progress.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError) as error:
-        raise AnotherRun(
-            f"cannot resume from {saved[-1]}: {path.name} is missing, damaged or of another format",
-            "Move that folder away to resume from the one before it, or give another --out.",
-        ) from error
     # A setting that is newer than the run had its default.
-    stored = Profile().flat() | progress.identity
+    unknown = {name: identity.get(name) for name in _NEWER}
+    stored = redacted_data(Profile().flat() | unknown | progress.identity)
+    identity = redacted_data(identity)
     compared = identity | {key: None for key in stored if key.startswith(PASSED_ON)}
     changed = [
         f"{key} was {stored.get(key)}, and is now {identity.get(key)}"
@@ -94,43 +140,127 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
         raise AnotherRun(
             listed(f"{output} holds the result of another model or other settings", changed),
             "Restore them to resume it, give another --out, or --force to start again. To go on "
-            f"from it with the new ones, train {saved[-1]} into another --out.",
+            f"from it with the new ones, train {latest} into another --out.",
         )
     return progress
 
 
+def _read_progress(folder: Path) -> Progress | None:
+    """Return an iteration's progress, unless that is damaged."""
+    path, crc = folder / PROGRESS, (owned.read_list(folder) or {}).get(PROGRESS)
+    if not path.is_file() or crc not in (None, Crc.of(content := path.read_bytes())):
+        return None
+    try:
+        return Progress.model_validate_json(content)
+    except ValidationError as error:
+        if crc:
+            raise InputError(f"{path} is from a later megaferry", "Upgrade megaferry.") from error
+        return None
+
+
+def damage(folder: Path, choose: Callable[[list[str]], list[str]] = list) -> str | None:
+    """Read an iteration, or the chosen share of it, and say what is wrong with it."""
+    if (folder / owned.LIST).exists():
+        found = owned.damaged_files(folder, choose)
+        return owned.describe_damage(found) if found else None
+    if not _read_progress(folder):
+        return f"{folder / PROGRESS} is missing or damaged"
+    try:  # Without a list, there are the checksums of the chunks.
+        store = ChunkStore(torch_dist.read_folder(folder).tensors)
+        for key in choose([*store.tensors]):
+            store.check(key)
+    except InputError as error:
+        return error.cause
+    return None
+
+
+def set_aside_damaged(output: Path, before: Callable[[], None]) -> None:
+    """Make the latest iteration a sound one, if there is any. `before` is told of a change."""
+    for folder in reversed(iterations(output)):
+        if not (reason := damage(folder)):
+            break
+        before()
+        set_aside(folder, reason)
+    point_at_latest(output)
+
+
+def set_aside(folder: Path, reason: str) -> None:
+    """Take a damaged iteration out of its run."""
+    owned.set_aside(folder, reason, iteration_files)
+    point_at_latest(folder.parent)
+
+
 def unfinished(job: Job, step: int) -> Path:
     """Return the hidden folder in which an iteration is written."""
-    return job.output / f".{iteration(job.output, step).name}.partial"
+    return atomic.unfinished(iteration(job.output, step))
 
 
 def begin(job: Job, step: int) -> None:
     """Make an iteration's hidden folder, and clear away those of saves that were cut short."""
-    for left in job.output.glob(".iter_*.partial"):
-        shutil.rmtree(left)
+    _clear_unfinished(job.output)
     unfinished(job, step).mkdir(parents=True)
 
 
 def commit(job: Job, progress: Progress, files: dict[str, bytes]) -> None:
-    """Add the progress and some small files to the ranks' tensors, and rename them into place."""
+    """Add the progress and some small files to the ranks' tensors, and put them in place."""
     folder = unfinished(job, progress.step)
     for name, content in (files | {PROGRESS: progress.model_dump_json().encode()}).items():
         write_file(folder / name, content)
-    for inner, _, _ in folder.walk():
-        flush_folder(inner)
-    folder.rename(iteration(job.output, progress.step))
-    flush_folder(job.output)
+    owned.write_list(folder)
+    owned.install(folder, iteration(job.output, progress.step))
     settle(job)
     emit(job.workspace, Saved(step=progress.step))
 
 
 def settle(job: Job) -> None:
-    """Point the root at its latest iteration, and remove those that are not to be kept."""
-    if not (saved := iterations(job.output)):
+    """Point the root at its latest iteration, which is sound, and drop those not to be kept."""
+    point_at_latest(job.output)
+    kept = iterations(job.output)[-(job.profile.train.keep_last or 0) :]
+    for old in (folder for folder in _folders(job.output) if folder not in kept):
+        try:
+            owned.remove(old, iteration_files)
+        except InUse:
+            _log.info("%s is kept until the next save, because a job reads it", old)
+
+
+def point_at_latest(output: Path) -> None:
+    """Write the file by which Megatron finds the latest iteration."""
+    saved, tracker = iterations(output), output / TRACKER
+    latest = str(int(saved[-1].name[5:])).encode() if saved else None
+    if not latest:
+        tracker.unlink(missing_ok=True)
+    elif not tracker.exists() or tracker.read_bytes() != latest:
+        with atomic.writing(output):
+            write_file(tracker, latest)
+
+
+def own_files(output: Path) -> list[Path]:
+    """List what `remove_all` would remove."""
+    folders = () if output.is_symlink() else _folders(output)
+    files = [f / name for f in folders for name in owned.own_files(f, iteration_files)]
+    return files + [path for path in output.glob(".iter_*.partial/*") if folders and path.is_file()]
+
+
+def remove_all(output: Path) -> None:
+    """Remove a run's iterations. What is the user's or was set aside stays.
+
+    Raises:
+        InUse: A running job reads one. None is removed.
+    """
+    if output.is_symlink() or not output.is_dir():
         return
-    latest, tracker = str(int(saved[-1].name[5:])).encode(), job.output / TRACKER
-    if not tracker.exists() or tracker.read_bytes() != latest:
-        write_file(tracker, latest)
-    for old in saved[: -(job.profile.train.keep_last or len(saved))]:
-        # Renamed first, so that no half of an iteration is ever seen.
-        shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
+    folders = [folder for folder in _folders(output) if _is_ours(folder) or _is_pending(folder)]
+    with unused(folders):
+        _clear_unfinished(output)
+    if folders:
+        (output / TRACKER).unlink(missing_ok=True)
+    for folder in folders:
+        owned.remove(folder, iteration_files)
+    with suppress(OSError):
+        output.rmdir()
+
+
+def _clear_unfinished(output: Path) -> None:
+    for left in output.glob(".iter_*.partial"):
+        if not left.is_symlink():
+            shutil.rmtree(left)

@@ -3,7 +3,6 @@
 # torch.distributed is loosely typed.
 # pyright: reportUnknownMemberType=false
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -13,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from ...common.atomic import writing
-from ...profiles.training import Train
 from ..job import Job
 from ..objectives.base import Objective, Totals
+from ..planning.schedule import learning_rate
 from . import checkpoints
 from .checkpoints import Progress
 
@@ -75,12 +74,3 @@ class Learner(ABC):
     @abstractmethod
     def _write(self, progress: Progress) -> None:
         """Fill `checkpoints.unfinished`, and have rank 0 `checkpoints.commit` it."""
-
-
-def learning_rate(train: Train, step: int) -> float:
-    """Return the rate of a step, counted from 1. Every step learns."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    done = (step - train.warmup_steps) / (train.steps + 1 - train.warmup_steps)
-    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return train.min_lr + (train.lr - train.min_lr) * left[train.schedule]

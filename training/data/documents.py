@@ -1,10 +1,8 @@
 """Tokenized documents on disk: ours, written once to a cache, or Megatron's `.bin` and `.idx`."""
 
 import hashlib
-import shutil
-import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +10,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from ...bridge.tensors import Array
-from ...common.atomic import write_file, writing
 from ...common.errors import InputError, listed
-from ...common.home import home
 from .chats import ChatEncoder
 from .files import Passage, Rows
 from .samples import Chat, Sample, problems_in, sample_of
 
-#: Part of every cache key, so that another version's entries are never read.
-FORMAT = 1
-_DESCRIPTION = "description.json"
 _ROWS_AT_ONCE = 1024
 
 
@@ -61,25 +54,6 @@ class Documents(BaseModel):
     def learned(self) -> Array | None:
         """Map the mask, if there is one."""
         return np.memmap(self.folder / "learned.bin", bool, mode="r") if self.masked else None
-
-
-def cached[T: BaseModel](kind: type[T], key: object, build: Callable[[Path], T]) -> T:
-    """Return the cache's entry for a key, after building it in a new folder if there is none."""
-    name = hashlib.sha256(repr((FORMAT, kind.__name__, key)).encode()).hexdigest()[:32]
-    folder = home() / "tokens" / name
-    if not (folder / _DESCRIPTION).exists():
-        with writing(folder):
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as parent:
-                (unfinished := Path(parent) / name).mkdir()
-                entry = build(unfinished).model_copy(update={"folder": folder})
-                write_file(unfinished / _DESCRIPTION, entry.model_dump_json().encode())
-                # Another job may have built it meanwhile, and be reading it.
-                if not (folder / _DESCRIPTION).exists():
-                    shutil.rmtree(folder, ignore_errors=True)
-                    unfinished.rename(folder)
-    entry = kind.model_validate_json((folder / _DESCRIPTION).read_bytes())
-    return entry.model_copy(update={"folder": folder})
 
 
 class BadRows(InputError):

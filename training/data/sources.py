@@ -11,16 +11,16 @@ from pydantic import BaseModel, ConfigDict
 
 from ...bridge.hf.hub import CONFIG
 from ...common.errors import InputError
-from ...common.fingerprints import stamp
+from ...common.fingerprints import digest
 from ...common.text import counted
 from ...profiles.settings import Profile
 from .batches import Part, Pool
+from .cache import cached, using_cache
 from .corpus import default_text
 from .documents import (
     BadRows,
     Documents,
     Encoded,
-    cached,
     encode,
     write_documents,
 )
@@ -64,11 +64,25 @@ class Prepared(BaseModel):
 
     def digest(self) -> str:
         """Return what changes whenever the tokens to train on do."""
-        parts = [part for pool in self.training for part in pool.parts]
-        stated = [(part.sequences.documents.digest, part.count) for part in parts]
-        return hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
+        return _digest(self.training)
+
+    def held_out_digest(self) -> str:
+        """Return the same for those to validate on."""
+        return _digest(self.validation)
+
+    def folders(self) -> list[Path]:
+        """List the cache's entries that it reads."""
+        read = [part.sequences for pool in self.training + self.validation for part in pool.parts]
+        return sorted({entry.folder for each in read for entry in (each, each.documents)})
 
 
+def _digest(pools: Sequence[Pool]) -> str:
+    parts = [part for pool in pools for part in pool.parts]
+    stated = [(part.sequences.documents.digest, part.count) for part in parts]
+    return hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
+
+
+@using_cache()
 def prepare_data(
     profile: Profile, assets: Mapping[str, bytes], tokenizer: Callable[[], Any], vocabulary: int
 ) -> Prepared:
@@ -158,7 +172,7 @@ class _Sources:
         found = [
             cached(
                 Documents,
-                (index, stamp([index, index.with_suffix(".bin")])),
+                (index, digest([index, index.with_suffix(".bin")])),
                 partial(describe_indexed, index),
             )
             for index in files
@@ -166,7 +180,7 @@ class _Sources:
         ]
         if readable := [file for file in files if file.suffix != ".idx"]:
             rows = chain.from_iterable(map(read_file, readable))
-            key = (readable, stamp(readable))
+            key = (readable, digest(readable))
             found.append(self._written(key, lambda: self._encode(rows, source)))
         return found
 

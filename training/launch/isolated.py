@@ -13,8 +13,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ...common.errors import EnvironmentFailure, MegaferryError
+from ...common.atomic import is_full, write_file
+from ...common.errors import EnvironmentFailure, MegaferryError, blame, outage
 from ...common.extensions import hide_unusable
 from ..faults import TRAIL, Fault
 from .process import PARENT_VARIABLE, die_with_parent
@@ -68,11 +70,19 @@ def isolated[T](
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        (folder / _CALL).unlink(missing_ok=True)
     if (folder / _RESULT).exists():
-        outcome = pickle.loads((folder / _RESULT).read_bytes())
+        outcome = _taken(folder / _RESULT)
     else:
         outcome = _last_seen(folder, ending)
     return Called(shlex.join(command), process.returncode, folder / _LOG, outcome)
+
+
+def _taken(path: Path) -> Any:
+    """Read what the other process has left, and remove it, since it may hold a secret."""
+    content = path.read_bytes()
+    path.unlink()
+    return pickle.loads(content)
 
 
 def _last_seen(folder: Path, ending: str) -> MegaferryError:
@@ -80,6 +90,8 @@ def _last_seen(folder: Path, ending: str) -> MegaferryError:
     last = ["", *(folder / _TRAIL).read_text(errors="replace").splitlines()][-1]
     owner, _, doing = last.partition(": ")
     remedy = f"Its output is in {folder / _LOG}."
+    if is_full(folder):
+        return EnvironmentFailure(f"the disk of {folder} is full", "Free some space.")
     for fault in Fault.__subclasses__():
         if fault.owner == owner:
             return fault(f"{doing} {ending}", remedy)
@@ -97,11 +109,14 @@ def _main(folder: Path) -> int:
     TRAIL.setLevel(logging.DEBUG)
     TRAIL.propagate = False
     try:
-        outcome, status = pickle.loads((folder / _CALL).read_bytes())(), 0
-    except MegaferryError as error:
+        outcome, status = _taken(folder / _CALL)(), 0
+    except Exception as error:
+        is_known = isinstance(error, MegaferryError) or outage(error)
+        if not is_known and (folder / _TRAIL).stat().st_size:
+            raise  # It is the fault of the code that was entered last.
         traceback.print_exc()
-        outcome, status = error, 1
-    (folder / _RESULT).write_bytes(pickle.dumps(outcome))
+        outcome, status = blame(error, folder / _LOG), 1
+    write_file(folder / _RESULT, pickle.dumps(outcome))
     return status
 
 

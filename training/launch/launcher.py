@@ -1,5 +1,6 @@
 """Start ranks, follow their events, have them restarted, and leave no process behind."""
 
+import logging
 import os
 import re
 import shlex
@@ -18,13 +19,14 @@ from typing import Protocol
 
 import psutil
 
-from ...common.errors import EnvironmentFailure, InputError
+from ...common.atomic import is_full
+from ...common.errors import Bug, EnvironmentFailure, InputError
 from ...profiles.cluster import Restarts
 from .. import events
 from ..events import Event, Failed, Finished, Joined
-from .process import PARENT_VARIABLE, RENDEZVOUS_VARIABLE
+from .process import LOG, PARENT_VARIABLE, RENDEZVOUS_VARIABLE
 
-LOG = "ranks.log"
+_log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
 #: What NVRx's monitor logs before it kills a rank.
@@ -61,11 +63,17 @@ class Launch:
         """Raise the first failing rank's error, if the ranks did not end well."""
         failures = [event for event in self.events if isinstance(event, Failed)]
         lasting = next((failure for failure in failures if failure.would_repeat), None)
-        if lasting and lasting.exit_status == InputError.exit_status:
-            raise InputError(lasting.cause, lasting.remedy)
         if lasting:
             remedy = lasting.remedy or f"Its traceback is in {self.log}."
-            raise EnvironmentFailure(f"rank {lasting.rank} failed: {lasting.cause}", remedy)
+            if lasting.exit_status == InputError.exit_status:
+                raise InputError(lasting.cause, remedy)
+            kind = Bug if lasting.exit_status == Bug.exit_status else EnvironmentFailure
+            raise kind(f"rank {lasting.rank} failed: {lasting.cause}", remedy)
+        if self.exit_code and is_full(self.log.parent):
+            raise EnvironmentFailure(
+                f"the ranks failed, and the disk of {self.log.parent} is full",
+                "Free some space, then run the command again.",
+            )
         unhealthy = _UNHEALTHY.search(self.log.read_text(errors="replace"))
         if unhealthy and (self.exit_code or not self.finished_ranks):
             raise EnvironmentFailure(
@@ -279,12 +287,15 @@ def supervise(
     follower, seen = events.Follower(workspace), list[Event]()
     for _ in follower.new():
         pass
+    status, tells = 1, resumes and not is_guest
     try:
         running.start()
-        with _passing_sigterm(running) if resumes else nullcontext():
-            status = _follow(running, follower, seen, on_event)
+        with _passing_sigterm(running) if resumes else nullcontext(threading.Event()) as told:
+            status = _follow(running, follower, seen, on_event, told if tells else None)
     finally:
         running.kill()
+        if tells and status != 0 and (lost := events.unsaved_steps([*seen, *follower.new()])):
+            _log.warning("%s not saved, and will be done again", _these(lost))
     return Launch(shlex.join(running.command), status, seen, workspace / LOG)
 
 
@@ -309,6 +320,7 @@ def _follow(
     follower: events.Follower,
     seen: list[Event],
     on_event: Callable[[Event], None] | None,
+    told_to_stop: threading.Event | None,
 ) -> int:
     """Relay events until the ranks have ended, or have failed in a way that would only repeat."""
     while True:
@@ -321,16 +333,28 @@ def _follow(
                 on_event(event)
         if status is not None:
             return status
+        if told_to_stop and told_to_stop.is_set():
+            # Now, because whoever sent the signal may kill this process before the step ends.
+            told_to_stop, lost = None, events.unsaved_steps(seen)
+            _log.warning(
+                "told to stop: the ranks save after their step. If they are killed before that, "
+                "%s lost",
+                _these(range(lost.start, max(lost.start, lost.stop) + 1)),
+            )
         time.sleep(_POLL_SECONDS)
 
 
+def _these(steps: range) -> str:
+    return f"steps {steps[0]} to {steps[-1]} are" if len(steps) > 1 else f"step {steps[0]} is"
+
+
 @contextmanager
-def _passing_sigterm(running: Running) -> Generator[None]:
+def _passing_sigterm(running: Running) -> Generator[threading.Event]:
     """Hand SIGTERM to the ranks, and let it reach this process only once they have saved."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     received = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield received
+        return
 
     def pass_on(*_: object) -> None:
         # A second one would cut the launcher's wait for the ranks short.
@@ -340,7 +364,7 @@ def _passing_sigterm(running: Running) -> Generator[None]:
 
     before = signal.signal(signal.SIGTERM, pass_on)
     try:
-        yield
+        yield received
     finally:
         signal.signal(signal.SIGTERM, before)
     if received.is_set():

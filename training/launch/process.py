@@ -11,10 +11,12 @@ from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...common.errors import EnvironmentFailure, MegaferryError
+from ...common.errors import EnvironmentFailure, InputError, MegaferryError, blame, outage
 from ...common.extensions import hide_unusable
 from ..events import Failed, Finished, Joined, emit
+from ..faults import described, has_run_plugins
 
+LOG = "ranks.log"
 #: The file through which the ranks find each other. Without it, torchrun's store.
 RENDEZVOUS_VARIABLE = "MEGAFERRY_RENDEZVOUS"
 #: The process that started this one, where that is ours.
@@ -73,7 +75,7 @@ def as_rank(workspace: Path, *, needs_gpu: bool = False) -> Generator[int]:
     except BaseException as error:  # torch's CheckpointException is not an Exception.
         # First, because the launcher ends all ranks as soon as it reads of a lasting failure.
         traceback.print_exc()
-        emit(workspace, _failure(rank, error))
+        emit(workspace, _failure(rank, error, workspace))
         raise SystemExit(1) from error
     emit(workspace, Finished(rank=rank))
 
@@ -105,8 +107,15 @@ def check_gpu_count(gpus: int, variables: Mapping[str, str]) -> None:
         )
 
 
-def _failure(rank: int, error: BaseException) -> Failed:
-    known = error if isinstance(error, MegaferryError) else EnvironmentFailure(repr(error))
+def _failure(rank: int, error: BaseException, workspace: Path) -> Failed:
+    if isinstance(error, MegaferryError):
+        known = error
+    elif _is_passing(error) or isinstance(error, OSError | KeyboardInterrupt) or outage(error):
+        known = outage(error) or EnvironmentFailure(repr(error))
+    elif has_run_plugins():
+        known = InputError(f"the plugins' model or data raised {described(error)}")
+    else:
+        known = blame(error, workspace / LOG)
     return Failed(
         rank=rank,
         cause=known.cause,

@@ -11,7 +11,7 @@ from ...common.home import home
 from ...profiles.cluster import Cluster
 from ..job import Job
 from ..planning.layout import gpus_per_node
-from .launcher import LOG
+from .process import LOG
 
 #: The node on which Slurm runs the script.
 FIRST_NODE_VARIABLE = "MEGAFERRY_FIRST_NODE"

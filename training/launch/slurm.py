@@ -14,7 +14,8 @@ from ...profiles.cluster import Cluster
 from ..backends.checkpoints import progress_of
 from ..events import Event, Note
 from ..job import Job
-from .launcher import LOG, Launch, supervise
+from .launcher import Launch, supervise
+from .process import LOG
 from .rendezvous import Rendezvous
 from .sbatch import TIME_LIMIT_SIGNAL, batch_script, sbatch_options
 

@@ -1,6 +1,5 @@
 """What a run starts from: random weights for a config, and a tokenizer with added tokens."""
 
-import hashlib
 import tempfile
 import zlib
 from collections.abc import Mapping
@@ -18,9 +17,8 @@ from ...bridge.convert.shards import Conversion
 from ...bridge.formats.files import parse_json
 from ...bridge.hf import hub
 from ...bridge.hf.source import Source, config_bytes, read_config
-from ...bridge.megatron.checkpoint import Checkpoint
 from ...bridge.plan import Plan
-from ...bridge.tensors import Array, TensorInfo, read
+from ...bridge.tensors import Array, TensorInfo
 from ...common.errors import InputError
 from ...profiles.settings import Profile
 from ..data.corpus import load_tokenizer
@@ -69,16 +67,6 @@ def plan_random(location: hub.Location, destination: Path, profile: Profile) -> 
     weights = _RandomWeights(config.architecture, plan, seed)
     source = _RandomSource(location, config, plan, weights, seed=seed)
     return plan_import(source, destination, profile.convert)
-
-
-def weights_digest(checkpoint: Checkpoint, plan: Plan) -> str:
-    """Tell one model from another by the first and the last row of each weight."""
-    store, digest = checkpoint.weights(plan), hashlib.sha256()
-    for key, shape in plan.megatron.items():
-        for end in (slice(1), slice(-1, None)):
-            row = (*(range(size)[end] for size in shape[:-1]), range(shape[-1]))
-            digest.update(read(store, key, row).tobytes())
-    return digest.hexdigest()[:16]
 
 
 class Vocabulary:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset
 
+from ...common.secrets import unsealed
 from ...profiles.settings import Profile
 from ..data.sampler import Samples
 from ..data.seeding import seed_all
@@ -22,9 +23,21 @@ def build_model(profile: Profile) -> nn.Module:
     doing = f"{method} of the model {settings.model_id}"
     remedy = f"Fix the code there, or what it reads in {settings.model_path}."
     seed_all(profile.train.seed)
+    extra = arguments_of(settings.extra)
     with blaming(ModelFault, doing, remedy), _passing_on(settings.extra, "model.extra"):
-        model = getattr(plugin, method)(settings.model_path, **settings.extra)
+        model = getattr(plugin, method)(settings.model_path, **extra)
     return trainable(model, doing)
+
+
+def arguments_of(extra: dict[str, Any]) -> dict[str, Any]:
+    """Return a plugin's keyword arguments, with the secrets that no file holds."""
+    try:
+        return unsealed(extra)
+    except KeyError as error:
+        raise ConfigFault(
+            f"a setting is a secret, which is not stored, and {error.args[0]} is not set",
+            "Export that variable with the secret as its value, and start again.",
+        ) from error
 
 
 def trainable(model: object, built_by: str) -> nn.Module:
@@ -42,14 +55,14 @@ def build_samples(profile: Profile) -> Samples:
     """Build one dataset for each `dataset_path`, and join them."""
     plugin, settings = classes_of(profile)[1], profile.data.dataset_param
     images = {"image_root": settings.image_root} if settings.image_root else {}
-    parts: list[Any] = []
+    parts, extra = list[Any](), arguments_of(settings.extra)
     for path in settings.dataset_path:
         seed_all(profile.train.seed)
         with (
             blaming(DataFault, f"building the dataset from {path}", "Fix the code or the data."),
             _passing_on(settings.extra, "data.dataset_param.extra"),
         ):
-            parts.append(plugin(path, **images, **settings.extra))
+            parts.append(plugin(path, **images, **extra))
     return joined(parts, parts[0].collate_fn)
 
 

@@ -67,6 +67,11 @@ def register_dataset[C: type](dataset_type: str) -> Callable[[C], C]:
     return lambda plugin: _DATASETS.add(dataset_type, plugin)
 
 
+def has_plugins() -> bool:
+    """Tell whether any model or dataset is registered."""
+    return bool(_MODELS.classes or _DATASETS.classes)
+
+
 def load_plugin(name: str, fault: type[Fault] = ConfigFault) -> None:
     """Import an entry of `train.plugin`: a file, or an installed module."""
     if name.endswith(".py") and not Path(name).is_file():

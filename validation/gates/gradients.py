@@ -41,7 +41,7 @@ def check(subject: Subject) -> Findings:
     needed, available = memory.needed(subject, memory.BACKWARD), memory.available(subject)
     if needed > available:
         sizes = f"{needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB are available"
-        return skipped("gradients", f"a backward pass needs {sizes}")
+        return skipped("gradients", f"a backward pass needs {sizes}", for_now=True)
     batch = Expectation([make_probes(subject)[0][0].shortened(_TOKENS)])
     expected, names = _reference_gradients(subject, batch)
     plan = subject.source.config.plan(names)

@@ -27,8 +27,11 @@ def check(subject: Subject) -> Findings:
         layout = layout_to_check(subject.source.config.architecture, subject.profile)
     except NoLayoutFits:
         return skipped("parallel", "no layout was given, and none could train it on these GPUs")
-    if obstacle := _obstacle(subject, layout):
+    if obstacle := _obstacle(layout):
         return skipped("parallel", obstacle)
+    if not _fits(subject, layout):
+        reason = f"the ranks of {layout} do not fit this machine in fp32"
+        return skipped("parallel", reason, for_now=True)
 
     probe = make_probes(subject)[0][0]
     unit = 2 * layout.cp * layout.tp
@@ -65,15 +68,16 @@ def check(subject: Subject) -> Findings:
     )
 
 
-def _obstacle(subject: Subject, layout: Layout) -> str | None:
+def _obstacle(layout: Layout) -> str | None:
     if layout.ranks == 1:
         return "every rank of this layout holds the whole model"
-    whole = memory.needed(subject, memory.FORWARD)
-    if not torch.cuda.is_available():
-        needed = whole * layout.dp * layout.cp + layout.ranks * _RANK_BYTES
-    elif layout.ranks > torch.cuda.device_count():
+    if torch.cuda.is_available() and layout.ranks > torch.cuda.device_count():
         return f"{layout} needs more GPUs than this machine has"
-    else:
-        needed = whole / (layout.tp * layout.pp)
-    fits = needed <= memory.available(subject)
-    return None if fits else f"the ranks of {layout} do not fit this machine in fp32"
+    return None
+
+
+def _fits(subject: Subject, layout: Layout) -> bool:
+    whole = memory.needed(subject, memory.FORWARD)
+    if torch.cuda.is_available():
+        return whole / (layout.tp * layout.pp) <= memory.available(subject)
+    return whole * layout.dp * layout.cp + layout.ranks * _RANK_BYTES <= memory.available(subject)

@@ -60,7 +60,7 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
     )
     commands = [command_of("train", trained.launch)] if trained.launch else []
     gates = _check_steps(trained, recheck_command) + _check_stragglers(trained, recheck_command)
-    return gates + Findings(commands=commands, train=record)
+    return gates + Findings(commands=commands, train=record, warnings=trained.warnings)
 
 
 def _check_steps(trained: Trained, recheck_command: str) -> Findings:

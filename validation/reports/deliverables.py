@@ -7,22 +7,13 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from ...common.atomic import write_file, writing
+from ...common.secrets import redacted_data
 from ..evidence import FORMAT, Evidence, Findings
 from ..port_record import Claim, PortRecord
+from .files import CHECKLIST, DELIVERABLES, SUMMARY, store
 from .rendering import render
 
-SUMMARY = "migration_report.md"
-_OWNERS = ("model", "data", "config")
-_CHECKLIST = "acceptance_checklist.md"
 _SEVERITIES = ("high", "medium", "low")
-_ALL = (
-    *("architecture_chain.md", "contract_matrix.yaml", "similar_case_selection.md"),
-    *("preflight_risk_register.yaml", "source_target_inventory.yaml", "entrypoint_checklist.md"),
-    *("compatibility_matrix.yaml", "reuse_vs_adapt.md", "changeset_manifest.yaml"),
-    *(f"{owner}/{_CHECKLIST}" for owner in _OWNERS),
-    *(SUMMARY, "risk_register.yaml", "next_actions.yaml"),
-)
 
 
 def write_deliverables(findings: Findings, name: str, folder: Path) -> list[Path]:
@@ -34,15 +25,7 @@ def write_deliverables(findings: Findings, name: str, folder: Path) -> list[Path
     if not findings.port:
         return []
     contents = dict(_contents(findings, findings.port, name))
-    with writing(folder):
-        for file in _ALL:
-            if file not in contents:
-                (folder / file).unlink(missing_ok=True)
-            elif (
-                not (folder / file).exists()
-                or (folder / file).read_bytes() != contents[file].encode()
-            ):
-                write_file(folder / file, contents[file].encode())
+    store(folder, contents, DELIVERABLES)
     return [folder / Path(file).parts[0] for file in contents]
 
 
@@ -53,7 +36,7 @@ def _contents(findings: Findings, port: PortRecord, name: str) -> Iterator[tuple
         )
 
     def table(file: str, **entries: object) -> tuple[str, str]:
-        document = {"format": FORMAT, "model": name, **entries}
+        document = redacted_data({"format": FORMAT, "model": name, **entries})
         return file, yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=100)
 
     risks = sorted(port.risks, key=lambda risk: _SEVERITIES.index(risk.severity))
@@ -72,7 +55,7 @@ def _contents(findings: Findings, port: PortRecord, name: str) -> Iterator[tuple
     if port.changes:
         yield table("changeset_manifest.yaml", changes=_rows(port.changes))
     for change in port.changes:
-        yield page(f"{change.owner}/{_CHECKLIST}", change=change)
+        yield page(f"{change.owner}/{CHECKLIST}", change=change)
     if isinstance(findings, Evidence):
         actions = _actions(findings, port)
         actions += [{"owner": r.owner, "action": r.action} for r in risks if r.severity != "low"]

@@ -15,7 +15,7 @@ def render(page: str, **values: object) -> str:
     templates = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=is_html,
-        finalize=printable if is_html else _as_markdown,
+        finalize=printable if is_html else as_markdown,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -29,7 +29,8 @@ class _Verbatim(str):
     """Text that is already safe where it stands."""
 
 
-def _as_markdown(value: object) -> str:
+def as_markdown(value: object) -> str:
+    """Return text as Markdown that shows it."""
     if isinstance(value, _Verbatim):
         return value
     text = re.sub(r"\s+", " ", printable(value))
@@ -53,4 +54,4 @@ def _code(text: object) -> _Verbatim:
 def _prose(text: str) -> _Verbatim:
     """Return a sentence in which what stands between backticks is code."""
     parts = enumerate(text.split("`"))
-    return _Verbatim("".join(_code(part) if n % 2 else _as_markdown(part) for n, part in parts))
+    return _Verbatim("".join(_code(part) if n % 2 else as_markdown(part) for n, part in parts))

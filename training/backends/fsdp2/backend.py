@@ -1,26 +1,26 @@
 """Check the settings of an FSDP2 job and lay it out, before any rank starts."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, override
 
-from ....bridge.convert.importing import TRACKER
+from ....bridge.convert.recognizing import TRACKER
 from ....bridge.hf import hub
 from ....bridge.megatron.layouts import Layout
 from ....common.errors import InputError, listed
-from ....common.fingerprints import sampled_digest, stamp
+from ....common.fingerprints import Snapshot, digest, key, sampled_digest, stamp
 from ....profiles.section import Needs
 from ....profiles.settings import Profile
 from ...data.sources import Prepared, prepare_data
 from ...faults import ConfigFault
 from ...job import Job
-from ...launch.isolated import isolated
 from ...planning.checks import common_problems, with_seq_len
+from ...planning.digests import known_by
 from ...planning.layout import gpus_per_node, micro_batch
 from ...planning.start import Vocabulary
 from ..base import Backend, Inputs, Start, required
+from ..checkpoints import DATA, DATASET_FILES, MODEL, MODEL_FILES, PLUGIN_CODE
+from .code import code_digest
 
 if TYPE_CHECKING:
     from ...objectives.base import Objective
@@ -44,9 +44,12 @@ class Fsdp2(Backend):
         if profile.train.init == "pretrained" and not present:
             raise InputError(f"{model} has no weights", "train.init=random starts from its config.")
         hub.download(location, weights=False)
-        inputs = self.inputs(location.folder, profile)
-        files = location.revision or stamp(filter(Path.is_file, location.folder.iterdir()))
-        return Start(location.name, location, inputs.profile, files, inputs.data_digest)
+        profile, _, _, data = _causal_job(location.folder, profile)
+        folder = location.folder
+        seen = Snapshot.of({*_model_files(folder, profile), *hub.assets(folder)})
+        former = location.revision or stamp(filter(Path.is_file, folder.iterdir()))
+        digests, files = (data.digest(), data.held_out_digest()), known_by(location, seen)[0]
+        return Start(location.name, location, profile, files, digests, (former, digests[0]), seen)
 
     def _check_plugins(self, model: str | None, profile: Profile) -> Start:
         if model:
@@ -58,34 +61,26 @@ class Fsdp2(Backend):
         name, path = profile.model.model_id, profile.model.model_path
         assert name
         assert path
-        with tempfile.TemporaryDirectory(prefix="megaferry-") as folder:
-            isolated(partial(_import_plugins, profile.model_dump_json()), Path(folder)).result()
-        files, data = sampled_digest([path, *plugin_files(profile)]), _dataset_digest(profile)
-        return Start(name, path, profile, files, data, profile.data.dataset_param.dataset_path)
+        files = key(code_digest(profile, anew=True), digest([path]))
+        formerly = sampled_digest([path, *plugin_files(profile)]), _sampled_dataset(profile)
+        return Start(name, path, profile, files, _dataset_digest(profile), formerly)
 
     @override
     def inputs(self, start: Path, profile: Profile) -> Inputs:
         start = start.expanduser().resolve()
         if uses_plugins(profile):
             profile, layout = checked_plugin_settings(profile, Path.cwd())
-            digests = sampled_digest([start]), _dataset_digest(profile)
+            digests = {
+                **{DATA: _sampled_dataset(profile), DATASET_FILES: _dataset_digest(profile)},
+                **{MODEL: sampled_digest([start]), MODEL_FILES: digest([start])},
+                PLUGIN_CODE: code_digest(profile),
+            }
             no_tokens = Prepared(training=[], validation=[], counts=[])
-            return Inputs(start, profile, layout, None, no_tokens, *digests)
-        layout, config = _checked_layout(profile, ()), _causal_config(start, profile)
-        longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
-        profile = with_seq_len(profile, longest)
-        if longest and profile.train.seq_len > longest:
-            raise InputError(
-                f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}", "Lower it."
-            )
-        assets = {
-            path.relative_to(start).as_posix(): path.read_bytes() for path in hub.assets(start)
-        }
-        words = Vocabulary(assets, config.vocab_size, profile)
-        data = prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
-        globs = () if profile.train.init == "random" else ("*.safetensors", "*.bin")
-        read = [start / hub.CONFIG, *(file for glob in globs for file in sorted(start.glob(glob)))]
-        return Inputs(start, profile, layout, words, data, sampled_digest(read), data.digest())
+            return Inputs(start, profile, layout, None, no_tokens, digests)
+        profile, layout, words, data = _causal_job(start, profile)
+        read = _model_files(start, profile)
+        digests = {DATA: data.digest(), MODEL: sampled_digest(read), MODEL_FILES: digest(read)}
+        return Inputs(start, profile, layout, words, data, digests)
 
     @override
     def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
@@ -119,14 +114,33 @@ def checked_plugin_settings(profile: Profile, base: Path) -> tuple[Profile, Layo
 
 def _dataset_digest(profile: Profile) -> str:
     given = profile.data.dataset_param
+    return digest([*given.dataset_path, *filter(None, [given.image_root])])
+
+
+def _sampled_dataset(profile: Profile) -> str:
+    given = profile.data.dataset_param
     images = [given.image_root] if given.image_root else []
     return sampled_digest(given.dataset_path) + sampled_digest(images, most=0)[:8]
 
 
-def _import_plugins(profile: str) -> None:
-    from ...plugins.registry import classes_of
+def _causal_job(start: Path, profile: Profile) -> tuple[Profile, Layout, Vocabulary, Prepared]:
+    """Do all that needs a model of transformers' config and tokenizer, but no weights."""
+    layout, config = _checked_layout(profile, ()), _causal_config(start, profile)
+    longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
+    profile = with_seq_len(profile, longest)
+    if longest and profile.train.seq_len > longest:
+        raise InputError(
+            f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}", "Lower it."
+        )
+    assets = {path.relative_to(start).as_posix(): path.read_bytes() for path in hub.assets(start)}
+    words = Vocabulary(assets, config.vocab_size, profile)
+    data = prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
+    return profile, layout, words, data
 
-    classes_of(Profile.model_validate_json(profile))
+
+def _model_files(folder: Path, profile: Profile) -> list[Path]:
+    globs = () if profile.train.init == "random" else ("*.safetensors", "*.bin")
+    return [folder / hub.CONFIG, *(file for glob in globs for file in sorted(folder.glob(glob)))]
 
 
 def _causal_config(folder: Path, profile: Profile) -> Any:

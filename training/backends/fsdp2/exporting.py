@@ -3,8 +3,7 @@
 # torch and transformers are loosely typed.
 # pyright: reportUnknownMemberType=false
 
-import os
-import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from torch import nn
 
 from ....bridge.hf import hub
 from ....bridge.tensors import PRECISIONS
-from ....common.atomic import Staging, writing
+from ....common.atomic import write_file, writing
+from ....common.staging import Staging
 from ...job import Job
 from ...plugins.contracts import unwrapped
 from .building import model_of
@@ -46,17 +46,14 @@ def export(job: Job, iteration: Path, destination: Path) -> None:
     for parameter in model.parameters():
         if parameter.dtype == torch.float32:
             parameter.data = parameter.data.to(export_dtype(job))
-    staging = Staging(destination, iteration.name)
+    # Its own each time, because nothing of an earlier attempt can be built on.
+    staging = Staging(destination, uuid.uuid4().hex)
     with staging.claimed(force=True), writing(destination):
-        if staging.published:
-            return
         if job.profile.model.model_id:
             torch.save(model.state_dict(), staging.output / WEIGHTS)
         else:
             model.save_pretrained(staging.output, max_shard_size=job.profile.convert.shard_size)
-            own = shutil.ignore_patterns(hub.CONFIG)
-            shutil.copytree(job.assets, staging.output, ignore=own, dirs_exist_ok=True)
-        for path in filter(Path.is_file, staging.output.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            for name, content in job.read_assets().items():
+                if name != hub.CONFIG:
+                    write_file(staging.output / name, content)
         staging.publish()

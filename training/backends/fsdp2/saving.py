@@ -5,22 +5,29 @@
 # pyright: reportPrivateImportUsage=false
 
 import errno
+import io
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast, override
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from pydantic import BaseModel, ConfigDict
 from torch import nn
+from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import Optimizer
 
+from ....bridge.formats import torch_dist
 from ....bridge.formats.files import DamagedError
 from ....bridge.megatron import record
 from ....common.atomic import writing
+from ....common.checksums import Crc
+from ....common.errors import outage
+from ....common.owned import note_checksum
 from ...job import Job
 from .. import checkpoints
 from ..checkpoints import Progress
@@ -73,7 +80,7 @@ class Saver:
         save: Any = dcp.async_save if job.profile.train.background_save else dcp.save
         folder = checkpoints.unfinished(job, progress.step)
         with _reporting(job.output):
-            written = save(state, checkpoint_id=folder, process_group=self._group)
+            written = save(state, storage_writer=_Writer(folder), process_group=self._group)
         commit = partial(checkpoints.commit, job, progress, files)
         self._pending = written if job.profile.train.background_save else None, commit
         self.finish(wait=False)
@@ -94,12 +101,34 @@ class Saver:
         return {"model": model, "optimizer": optimizer}
 
 
+class _Writer(dcp.FileSystemWriter):
+    """Has each rank compute the checksums of its own files, while they are still in memory."""
+
+    @override
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        results = super().write_data(plan, planner)
+        for name in {result.storage_data.relative_path for result in results.wait()}:
+            note_checksum(path := Path(cast("Any", self).path, name), Crc.of_file(path))
+        return results
+
+
+class _DataAlone(dcp.DefaultLoadPlanner):
+    """Loads what is not a tensor without running its pickle, as torch's own planner would."""
+
+    @override
+    def load_bytes(self, read_item: Any, value: io.BytesIO) -> None:
+        place = self.mappings[read_item.dest_index.fqn]
+        set_element(self.original_state_dict, place, torch.load(value, weights_only=True))
+
+
 def read_into(state: dict[str, Any], iteration: Path, group: Any = None) -> None:
     """Fill a state from an iteration, as one of a group's ranks or else alone."""
+    torch_dist.read_folder(iteration)  # It refuses an index that torch's unpickler must not see.
+    together: dict[str, Any] = {"process_group": group, "no_dist": group is None}
     try:
-        dcp.load(state, checkpoint_id=iteration, process_group=group, no_dist=group is None)
+        dcp.load(state, checkpoint_id=iteration, planner=_DataAlone(), **together)
     except dcp.CheckpointException as error:
-        raise DamagedError(
+        raise outage(_first(error)) or DamagedError(
             f"{iteration} is damaged, or does not fit the model: {_first(error)}",
             "Move that folder away to resume from the one before it, or give another --out.",
         ) from error

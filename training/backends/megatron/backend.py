@@ -8,15 +8,17 @@ from ....bridge.hf import hub
 from ....bridge.hf.source import assets_of, preview_source, read_config
 from ....bridge.megatron.checkpoint import open_checkpoint
 from ....common.errors import InputError
-from ....common.fingerprints import key, stamp
+from ....common.fingerprints import Snapshot, key, stamp
 from ....profiles.settings import Profile
 from ....profiles.stored import fingerprint
 from ...data.sources import Prepared, prepare_data
 from ...job import Job
 from ...planning.checks import check_training, with_defaults
-from ...planning.start import RANDOM, Vocabulary, weights_digest
+from ...planning.digests import checkpoint_digest, known_by, weights_digest
+from ...planning.start import RANDOM, Vocabulary
 from ..adapters import adapted_modules
 from ..base import Backend, Inputs, Start, required
+from ..checkpoints import DATA, MODEL, MODEL_FILES
 
 if TYPE_CHECKING:
     from ...objectives.base import Objective
@@ -36,26 +38,29 @@ class Megatron(Backend):
             if is_random:
                 raise _would_discard(path)
             opened = open_checkpoint(path)
-            source, start = opened.folder, key(opened.fingerprint())
+            source, seen = opened.folder, opened.seen
             target = find_target(opened, None, profile.convert)
             check_training(target.config.architecture, profile)
-            opened.weights(target.config.plan())
+            starts = [checkpoint_digest(opened, target), key(stamp(seen.files))]
         else:
             source = hub.locate(model)
             config = read_config(source, profile.convert)
             check_training(config.architecture, profile)
             if is_random:
-                files = source.revision or stamp(hub.assets(source.folder))
-                start = key("random", profile.train.seed, files)
+                seen = Snapshot.of(hub.assets(source.folder))
+                starts = [key("random", profile.train.seed, f) for f in known_by(source, seen)]
             else:
-                name = source.name
-                start = fingerprint("import", profile, name, _checked_weights(source, profile))
+                name, seen = source.name, _checked_weights(source, profile)
+                starts = [fingerprint("import", profile, name, f) for f in known_by(source, seen)]
             hub.download(source, weights=False)
             target = Target(config, assets_of(source, config))
         profile, data = with_defaults(target.config.architecture, profile), profile.data
         # The default text is never bad, so loading the tokenizer for it can wait.
         own = data.path or data.validation or profile.train.add_tokens or profile.lora.targets
-        return Start(name, source, profile, start, own and _tokens(target, profile)[1].digest())
+        tokens = _tokens(target, profile)[1] if own else None
+        digests = (tokens.digest(), tokens.held_out_digest()) if tokens else ()
+        formerly = starts[1], tokens.digest() if tokens else ()
+        return Start(name, source, profile, starts[0], digests, formerly, seen)
 
     @override
     def inputs(self, start: Path, profile: Profile) -> Inputs:
@@ -66,8 +71,9 @@ class Megatron(Backend):
         if profile.train.init == "random" and RANDOM not in str(opened.record):
             raise _would_discard(opened.folder)
         words, data = _tokens(target, profile)
-        weights = weights_digest(opened, target.config.plan())
-        return Inputs(opened.folder, profile, layout, words, data, weights, data.digest())
+        digests = {DATA: data.digest(), MODEL: weights_digest(opened, target.config.plan())}
+        digests[MODEL_FILES] = checkpoint_digest(opened, target)
+        return Inputs(opened.folder, profile, layout, words, data, digests)
 
     @override
     def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
@@ -79,8 +85,8 @@ class Megatron(Backend):
 BACKEND = Megatron()
 
 
-def _checked_weights(location: hub.Location, profile: Profile) -> str | None:
-    """Check the tensors' headers, and return what changes with the model's files."""
+def _checked_weights(location: hub.Location, profile: Profile) -> Snapshot:
+    """Check the tensors' headers, and return the model's files as far as they are here."""
     if source := preview_source(location, profile.convert):
         source.check()
     elif not location.revision:
@@ -89,7 +95,7 @@ def _checked_weights(location: hub.Location, profile: Profile) -> str | None:
         )
     if source and source.files:
         source.check_tied()
-    return source.fingerprint() if source else location.revision
+    return source.seen if source else Snapshot()
 
 
 def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:

@@ -21,12 +21,14 @@ from ....bridge.architecture import Architecture
 from ....bridge.boxes import tiles
 from ....bridge.convert.importing import index_files
 from ....bridge.formats import torch_dist, torch_file
-from ....bridge.formats.chunks import chunk_info, crc32
+from ....bridge.formats.chunks import chunk_info
 from ....bridge.formats.torch_dist import Chunks, Span
 from ....bridge.megatron import record
 from ....bridge.megatron.checkpoint import Checkpoint
 from ....bridge.tensors import TensorInfo
 from ....common.atomic import write_file, writing
+from ....common.checksums import Crc, crc32
+from ....common.owned import note_checksum
 from ...job import Job
 from ..checkpoints import Progress, commit, unfinished
 from .shards import Slice
@@ -92,17 +94,21 @@ def _drained(copies: deque[Slice]) -> Iterator[Slice]:
 
 def _write_chunks(slices: Iterable[Slice], path: Path) -> Chunks:
     chunks: Chunks = {}
+    written = Crc()
     with path.open("wb") as file:
         for key, shape, box, data in slices:
             info = TensorInfo(str(data.dtype).removeprefix("torch."), shape)
             payload = data.cpu().view(torch.uint8).numpy().data
             label, start = torch_dist.label(key, box), file.tell()
-            head, tail = torch_file.frame(label, chunk_info(info, box), crc32(payload, 0))
+            crc = Crc(payload.nbytes, crc32(payload, 0))
+            head, tail = torch_file.frame(label, chunk_info(info, box), crc.value)
+            written = written.then(Crc.of(head), crc, Crc.of(tail))
             file.writelines((head, payload, tail))
             span = Span(path.name, start, file.tell() - start)
             chunks.setdefault(key, (info, []))[1].append((box, span))
         file.flush()
         os.fsync(file.fileno())
+    note_checksum(path, written)
     return chunks
 
 
@@ -123,17 +129,12 @@ def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, by
     folder = unfinished(job, progress.step)
     files = dict(files)
     if start.record:
-        paths = (path for path in job.assets.rglob("*") if path.is_file())
-        assets = {path.relative_to(job.assets).as_posix(): path.read_bytes() for path in paths}
+        assets = job.read_assets()
         sums = {name: zlib.crc32(content) for name, content in assets.items()}
         files |= {f"{record.ASSETS}/{name}": content for name, content in assets.items()}
         files[record.RECORD] = replace(start.record, assets=sums, trained=True).to_bytes()
     if start.carried:
-        shutil.copytree(start.folder / record.CARRIED, folder / record.CARRIED, copy_function=_copy)
+        shutil.copytree(
+            start.folder / record.CARRIED, folder / record.CARRIED, copy_function=shutil.copyfile
+        )
     commit(job, progress, files)
-
-
-def _copy(source: str, target: str) -> None:
-    shutil.copyfile(source, target)
-    with Path(target).open("rb") as file:
-        os.fsync(file.fileno())
