@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from . import limits
 from .atomic import flush_folder, flush_tree, unfinished, write_file, writing
-from .checksums import Crc, is_intact, signed
+from .checksums import Crc, signed
 from .errors import InputError, listed
 from .locks import unused
 
@@ -46,7 +46,7 @@ def read_list(folder: Path, name: str = LIST) -> dict[str, Crc] | None:
     limits.HEADER_BYTES.check(path.stat().st_size, path)
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         stored = json.loads(content := path.read_bytes())
-        if "crc32" in stored and is_intact(content):
+        if stored.pop("crc32") is not None and content == signed(json.dumps(stored)):
             if stored["format"] != _FORMAT:
                 raise InputError(f"{path} is from a later megaferry", "Upgrade megaferry.")
             return {file: Crc(*crc) for file, crc in stored["files"].items()}

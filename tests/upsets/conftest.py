@@ -67,3 +67,53 @@ def warm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def jobs(warm, tmp_path_factory):
     return Jobs(warm, tmp_path_factory.mktemp("jobs"))
+
+
+PLUGIN = """
+from pathlib import Path
+import torch
+from megaferry.training.plugins import Output, import_source, register_dataset, register_model
+
+network = import_source(Path(__file__).parent, "network.py")
+
+@register_model("line")
+class Line(torch.nn.Linear):
+    @classmethod
+    def from_pretrained(cls, path, token=""):
+        Path(__file__).with_name("token-length").write_text(str(len(token)))
+        return cls(4, 1)
+
+    _from_config = from_pretrained
+
+    def forward(self, x):
+        return Output(loss=network.loss(super().forward(x)) * 1)
+
+@register_dataset("rows")
+class Rows:
+    def __init__(self, path):
+        self.rows = torch.randn(16, 4)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def collate_fn(self, samples):
+        return {"x": torch.stack(samples)}
+"""
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    """The settings of a plugin that imports a file beside it, and whose data has 20 MB."""
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    (tmp_path / "network.py").write_text("def loss(output): return output.square().mean() * 1")
+    (tmp_path / "data.bin").write_bytes(bytes(20_000_000))
+    (tmp_path / "weights.txt").touch()
+    return {
+        **{"train.backend": "fsdp2", "train.plugin": tmp_path / "plugin.py"},
+        **{"model.model_id": "line", "model.model_path": tmp_path / "weights.txt"},
+        "data.dataset_param.dataset_type": "rows",
+        "data.dataset_param.dataset_path": tmp_path / "data.bin",
+    }

@@ -63,7 +63,8 @@ def fill(path):
 
 def serve_ranks(line):
     """Fork the ranks of each launch, from a process that has no threads yet."""
-    for workspace, ranks in iter(line.recv, None):
+    for workspace, ranks, variables in iter(line.recv, None):
+        os.environ.update(variables)
         store = Path(tempfile.mkdtemp(), "store")
         pids = [os.fork() or become_rank(workspace, rank, ranks, store) for rank in range(ranks)]
         line.send(pids)
@@ -100,7 +101,7 @@ class ForkedRanks:
         self._line, self._job, self._status = line, job, None
 
     def start(self):
-        self._line.send((self._job.workspace, self._job.layout.ranks))
+        self._line.send((self._job.workspace, self._job.layout.ranks, dict(os.environ)))
         self._pids = self._line.recv()
 
     def poll(self):

@@ -238,7 +238,8 @@ def own_files(output: Path) -> list[Path]:
     """List what `remove_all` would remove."""
     folders = () if output.is_symlink() else _folders(output)
     files = [f / name for f in folders for name in owned.own_files(f, iteration_files)]
-    return files + [path for path in output.glob(".iter_*.partial/*") if folders and path.is_file()]
+    rest = (output / TRACKER, *output.glob(".iter_*.partial/**/*")) if files else ()
+    return files + [path for path in rest if path.is_file()]
 
 
 def remove_all(output: Path) -> None:
