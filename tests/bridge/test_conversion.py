@@ -97,16 +97,38 @@ def test_rerun_with_another_shard_size_has_no_stale_shard(llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_kill_during_a_forced_replacement_loses_neither_version(llama, tmp_path):
-    old, destination = {"mine.txt": b"old"}, tmp_path / "out" / "ckpt"
-    for moment in itertools.count(1):
+@pytest.mark.parametrize("mine", [{}, {"mine.txt": b"mine"}])
+def test_kill_during_a_forced_replacement_never_mixes_two_versions(llama, tmp_path, mine):
+    before = AutoBridge.import_ckpt(save_tiny(tmp_path / "other", seed=1), tmp_path / "old")
+    for name, content in mine.items():
+        (before / name).write_bytes(content)
+    run("import", llama, tmp_path / "new")
+    old, new = files_in(before), files_in(tmp_path / "new") | mine
+    destination = tmp_path / "out" / "ckpt"
+    for moment in itertools.count(1, 2):
         shutil.rmtree(destination.parent, ignore_errors=True)
-        destination.mkdir(parents=True)
-        (destination / "mine.txt").write_bytes(b"old")
+        shutil.copytree(before, destination)
         if run("import", llama, destination, "--force", KILL_AT=moment).status == 0:
             break
-        run("import", llama, destination)
-        assert files_in(destination) == old or open_checkpoint(destination).record
+        found = {name: text for name, text in files_in(destination).items() if name[0] != "."}
+        assert mine.items() <= found.items()
+        assert found.items() <= old.items() or found.items() <= new.items()
+        if not mine:
+            run("import", llama, destination)
+            assert files_in(destination) in (old, new)
+        assert run("import", llama, destination, "--force").status == 0
+        assert files_in(destination) == new
+
+
+def test_a_finished_shard_that_was_damaged_before_the_rerun_is_written_again(job):
+    command, destination, expected = job
+    run(*command, "--set", "convert.workers=1", KILL_AT=30)
+    file = min(p for p in destination.parent.rglob("*") if p.suffix in (".distcp", ".safetensors"))
+    content = bytearray(file.read_bytes())
+    content[10_000] ^= 1
+    file.write_bytes(content)
+    assert run(*command).json["resumed_shards"] > 0
+    assert files_in(destination) == expected
 
 
 def test_free_space_is_checked_before_anything_is_written(tmp_path):
@@ -154,10 +176,8 @@ def test_destination_is_replaced_only_by_force_and_never_overlaps_the_source(lla
             AutoBridge.import_ckpt(llama, overlapping, force=True)
     assert files_in(tmp_path) == before
     AutoBridge.import_ckpt(llama, taken, force=True)
-    assert sorted(p.name for p in taken.iterdir()) == [
-        "latest_checkpointed_iteration.txt",
-        "release",
-    ]
+    assert open_checkpoint(taken).record
+    assert (taken / "mine.txt").read_text() == "mine"
 
 
 def test_folder_that_appears_during_the_conversion_is_not_replaced(llama, tmp_path):

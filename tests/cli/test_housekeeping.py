@@ -22,7 +22,7 @@ def home(tmp_path, monkeypatch):
 def make_run(folder, *, days=0, finished=True, uploaded=True):
     catalog.register(folder)
     with RunFolder(folder).claimed():
-        (folder / "weights").write_bytes(bytes(1000))
+        (folder / ".megaferry/verify.json").write_bytes(bytes(1000))
     if finished:
         evidence = Evidence.conclude(judged("logits", [], {}, {}), ("logits",), model="tiny")
         (folder / "evidence.json").write_text(evidence.to_json())
@@ -50,7 +50,7 @@ def test_clean_removes_only_old_idle_runs_of_its_own_and_only_when_told(home, tm
     make_run(home / "runs/recent", days=5)
     make_run(home / "runs/unsent", days=40, uploaded=False)
     (home / "runs/link").symlink_to(make_run(tmp_path / "chosen", days=40))
-    for mine in (home / "runs/notes/mine.txt", home / "tokens/entry/ids"):
+    for mine in (home / "runs/notes/mine.txt", home / "tokens" / ("0" * 32) / "tokens.bin"):
         mine.parent.mkdir(parents=True)
         mine.write_text("content")
     before = files_in(tmp_path)
@@ -63,7 +63,7 @@ def test_clean_removes_only_old_idle_runs_of_its_own_and_only_when_told(home, tm
     assert megaferry("clean", "--delete", "--older-than", 1).status == 0
     assert {path.name for path in (home / "runs").iterdir()} == {"unsent", "link", "notes"}
     assert not (home / "tokens").exists()
-    assert (tmp_path / "chosen/weights").exists()
+    assert (tmp_path / "chosen/evidence.json").exists()
 
 
 def test_doctor_reports_versions_and_a_server_that_is_down(home):

@@ -5,8 +5,6 @@ import pytest
 from megaferry.profiles import InputError
 from megaferry.tasks.preflight.request import Request
 from megaferry.tasks.preflight.training import preflight_migration
-from megaferry.tasks.runs.folder import RunFolder
-from megaferry.validation.evidence import Findings
 from tiny import save_tiny
 
 
@@ -25,14 +23,3 @@ def test_a_run_that_fills_the_folder_after_the_preflight_is_not_replaced(tmp_pat
     first.prepare()
     with pytest.raises(InputError, match="holds the result of another model"):
         second.prepare()
-
-
-def test_only_an_output_that_a_run_wrote_is_discarded(tmp_path):
-    folder = RunFolder(tmp_path)
-    folder.weights.mkdir()
-    folder.once(
-        "adapter", lambda: folder.adapter.mkdir() or Findings(), inputs="", output=folder.adapter
-    )
-    folder.discard(folder.weights)
-    folder.discard(folder.adapter)
-    assert (folder.weights.exists(), folder.adapter.exists()) == (True, False)

@@ -96,18 +96,35 @@ def test_a_run_and_its_part_that_mlflow_missed_are_uploaded_later(tmp_path, monk
         list(upload([tmp_path]))
 
 
-def test_an_outage_midway_leaves_one_run_after_the_upload(tmp_path, down):
+@pytest.mark.parametrize("ends", [True, False])
+def test_an_outage_midway_leaves_one_whole_run(tmp_path, monkeypatch, down, ends):
     from mlflow import MlflowClient
 
-    with tracked("migrate tiny", "org/tiny", None) as tracker:
-        tracker.log_step(1, {"loss": 3.0, "tokens_per_s": 100.0, "memory_bytes": 1e9})
+    with tracked("migrate tiny", "org/tiny", None) as tracker, monkeypatch.context() as outage:
         first = tracker.tracking.run_id
+        outage.setenv("MLFLOW_TRACKING_URI", down)
         tracker.store.client = MlflowClient(down)
+        tracker.log_step(1, {"loss": 3.0, "tokens_per_s": 100.0, "memory_bytes": 1e9})
+        assert tracker.failure
+        if ends:
+            outage.undo()
         log_job(tracker, tmp_path, evidence_of())
     catalog.register(tmp_path)
-    assert [run.awaits_upload for run in catalog.runs() if run.folder == tmp_path] == [True]
-    assert [evidence.mlflow.run_id for _, evidence in upload([tmp_path])] == [first]
+    assert [run.awaits_upload for run in catalog.runs() if run.folder == tmp_path] == [not ends]
+    assert [evidence.mlflow.run_id for _, evidence in upload([tmp_path])] == [first] * (not ends)
     assert_logged_once(first)
+
+
+def test_the_steps_of_an_earlier_run_are_sent_in_batches(monkeypatch):
+    with tracked("train tiny", "org/tiny", None) as tracker:
+        client, calls = tracker.store.client, []
+        send = client.log_batch
+        monkeypatch.setattr(client, "log_batch", lambda *a, **k: calls.append(send(*a, **k)))
+        with tracker.batching():
+            for step in range(1, 1201):
+                tracker.log_step(step, {"loss": 1 / step, "lr": 0.1})
+        assert len(calls) == 3
+        assert len(tracker.store.history(tracker.tracking.run_id, "loss")) == 1200
 
 
 def test_secrets_reach_neither_parameters_nor_evidence(tmp_path, monkeypatch):
@@ -124,7 +141,7 @@ def test_secrets_reach_neither_parameters_nor_evidence(tmp_path, monkeypatch):
         assert not any(secret.encode() in text for secret in secrets)
 
 
-def test_only_good_runs_are_a_baseline_until_another_is_accepted():
+def test_only_good_runs_are_a_baseline_until_another_is_accepted(tmp_path):
     matrix = Matrix(name="test", models=["tiny"])
 
     def night(losses, *, accept=False):
@@ -132,7 +149,7 @@ def test_only_good_runs_are_a_baseline_until_another_is_accepted():
             for step, loss in enumerate(losses, 1):
                 tracker.log_step(step, {"loss": loss, "tokens_per_s": 100.0, "memory_bytes": 1e9})
             evidence = evidence_of(losses, mlflow=tracker.tracking)
-            findings = check_regression.fn("tiny", evidence, matrix, tracker, "again", accept)
+            findings = check_regression.fn("tiny", evidence, tmp_path, matrix, "again", accept)
         return findings.gates[0].status
 
     old, new = [3.0, 2.0], [3.0, 2.5]
