@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import convert, housekeeping, inspect, migrate, port, service, train, verify
+from . import convert, data, housekeeping, inspect, migrate, port, service, train, verify
 from .output import quieten_dependencies
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command("inspect")(inspect.inspect)
 app.command("import")(convert.import_model)
 app.command("export")(convert.export_checkpoint)
 app.command("verify")(verify.verify)
+app.command("data")(data.data)
 app.command("train")(train.train)
 app.command("port")(port.port)
 for _command in (service.up, service.nightly, service.join):

@@ -20,7 +20,7 @@ _OUTAGES = (
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EREMOTEIO),
 )
 # torch, safetensors and SQLite raise errors of their own, without an errno.
-_SAYS_FULL = re.compile("No space left|disk is full|unexpected pos|file write failed")
+_SAYS_FULL = re.compile(r"No space left|disk is full|unexpected pos \d+ vs|file write failed")
 _SAYS_NO_MEMORY = re.compile("out of memory|can't allocate memory")
 
 

@@ -23,6 +23,7 @@ DIGESTS = "digests"
 _SAMPLED_BYTES = 8 << 20
 # A file may be written again within one tick of its file system's clock.
 _SETTLED_NS = 2 * 10**9
+_HIDDEN = (".", "__pycache__")
 _WORTH_REMEMBERING_BYTES = 16 << 20
 
 
@@ -91,7 +92,7 @@ def remembered(name: object, snapshot: Snapshot, compute: Callable[[], str]) -> 
 
 def digest(paths: Iterable[Path]) -> str:
     """Digest all bytes of files and folders, wherever they lie and whenever they were written."""
-    names, files = [*zip(*_files(paths), strict=True)] or ((), ())
+    names, files = [*zip(*_all_files(paths), strict=True)] or ((), ())
 
     def compute() -> str:
         with ThreadPoolExecutor() as pool:
@@ -105,12 +106,26 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _files(paths: Iterable[Path]) -> Iterator[tuple[tuple[str, ...], Path]]:
+def _all_files(paths: Iterable[Path]) -> Iterator[tuple[tuple[str, ...], Path]]:
     """Yield each file that is not hidden, after its name within the path that was given."""
+    for path in paths:
+        files, seen = [path] if path.is_file() else [], set[Path]()
+        for inner, folders, names in path.walk(follow_symlinks=True):
+            if (real := inner.resolve()) in seen:  # A link has led back.
+                folders.clear()
+                continue
+            seen.add(real)
+            folders[:] = sorted(name for name in folders if not name.startswith(_HIDDEN))
+            files += (inner / name for name in names if not name.startswith(_HIDDEN))
+        yield from ((f.relative_to(path).parts, f) for f in sorted(files) if f.is_file())
+
+
+def _files(paths: Iterable[Path]) -> Iterator[tuple[tuple[str, ...], Path]]:
+    """Do so as format 1 did, which followed no link to a folder."""
     for path in paths:
         for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
             name = file.relative_to(path).parts
-            if file.is_file() and not any(part.startswith((".", "__pycache__")) for part in name):
+            if file.is_file() and not any(part.startswith(_HIDDEN) for part in name):
                 yield name, file
 
 

@@ -83,6 +83,19 @@ def damaged_files(folder: Path, choose: Callable[[list[str]], list[str]] = list)
         return [folder / n for n, bad in zip(names, pool.map(differs, names), strict=True) if bad]
 
 
+def changed_files(folder: Path) -> list[Path]:
+    """Return the listed files that somebody has written over. Only those written to are read."""
+    if not read_list(folder):
+        return []
+    listed_at = (folder / LIST).stat().st_ctime_ns
+
+    def touched(names: list[str]) -> list[str]:
+        there = (name for name in names if (folder / name).is_file())
+        return [name for name in there if (folder / name).stat().st_ctime_ns >= listed_at]
+
+    return damaged_files(folder, touched)
+
+
 def describe_damage(paths: Iterable[Path]) -> str:
     """Word what `damaged_files` has found."""
     first, *others = paths
@@ -127,17 +140,17 @@ def check_room(folder: Path, names: Iterable[str], recognize: Recognizer = nothi
         )
 
 
-def remove(folder: Path, recognize: Recognizer = nothing) -> None:
+def remove(folder: Path, recognize: Recognizer = nothing, spared: Collection[Path] = ()) -> None:
     """Remove our files, and the folders that are then empty.
 
     Raises:
         InUse: A running job reads them.
     """
-    if not (names := own_files(folder, recognize)):
+    if not (names := [n for n in own_files(folder, recognize) if folder / n not in spared]):
         return
     places = {folder / parent for name in names for parent in PurePosixPath(name).parents}
     with unused(places), writing(folder):
-        if read_list(folder) is not None and PENDING not in names:
+        if read_list(folder) is not None and PENDING not in names and not spared:
             (folder / LIST).replace(folder / PENDING)
         else:
             with suppress(OSError):  # A full disk must not stand in the way.

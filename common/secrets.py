@@ -11,9 +11,10 @@ CARRIER = "MEGAFERRY_SECRET_"
 _SECRET_NAME = re.compile(
     rf"^{CARRIER}|(^|_)(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY|AUTH_STRING)$"
 )
-# Not any token, because a setting's `pad_token` is no secret.
-_SECRET_KEY = re.compile(
-    r"(?i)((^|\.)|(hf|hub|auth|access|api)_)token$|(^|[._])(secret|password|(api|access)_key)$"
+_SECRET_KEY = re.compile(r"(?i)(token|secret|password|(api|access|secret|private)_?key)$")
+# A tokenizer's are no secret.
+_WORD_KEY = re.compile(
+    r"(?i)(pad|[be]o[a-z]|unk|sep|cls|mask|start|end|stop|special|blank|image|video|audio)_?token$"
 )
 # A shorter value, such as "1" or "none", would be found all over harmless text.
 _SHORTEST = 8
@@ -28,7 +29,11 @@ def note_secrets(settings: Mapping[str, Any]) -> None:
     """From now on, hide the values of the settings whose names say that they are secret."""
 
     def note(key: str, text: str) -> str:
-        if _SECRET_KEY.search(key) and not text.startswith(("${", "<", "[")):
+        if (
+            _SECRET_KEY.search(key)
+            and not _WORD_KEY.search(key)
+            and not text.startswith(("${", "<", "["))
+        ):
             _noted.add(text)
         return text
 

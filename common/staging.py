@@ -12,7 +12,7 @@ from . import owned
 from .atomic import flush_folder, flush_tree, is_occupied, write_file, writing
 from .checksums import Crc
 from .errors import InputError
-from .locks import exclusively, unused
+from .locks import InUse, exclusively, unused
 
 
 def check_destination(destination: Path, *, force: bool) -> None:
@@ -76,6 +76,8 @@ class Staging:
     @contextmanager
     def claimed(self, *, force: bool, names: Collection[str] = ()) -> Generator[None]:
         """Hold the destination for these files, and clear up unless there is work to continue."""
+        if self.folder.is_symlink():
+            raise InputError(f"{self.folder} is a link, where megaferry builds", "Remove the link.")
         if not self.folder.exists():
             check_destination(self.destination, force=force)
         with exclusively(self.folder / "lock", self.destination):
@@ -85,10 +87,13 @@ class Staging:
                         self._restore()
                     check_destination(self.destination, force=force)
                     owned.check_room(self.destination, names, self.recognize)
-                    self._prepare()
+                    names = owned.own_files(self.destination, self.recognize)
+                    with unused((self.destination / name).parent for name in names):
+                        self._prepare()
                 yield
-            except InputError:
-                self._clear()
+            except InputError as error:
+                if not isinstance(error, InUse):
+                    self._clear()
                 raise
             finally:
                 if self.published or not any(self._mark("").glob("[!.]*")):
@@ -106,6 +111,8 @@ class Staging:
         destination = self.destination
         owned.write_list(self.output, known)
         self._mark("complete").touch()
+        if changed := owned.changed_files(destination):
+            owned.set_aside(destination, owned.describe_damage(changed))
         if not is_occupied(destination) or owned.other_files(destination, self.recognize):
             owned.install(self.output, destination, self.recognize)
             return

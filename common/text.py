@@ -31,3 +31,9 @@ def bytes_done(earlier: int, done: int, total: int, seconds: float) -> str:
     rate = max(done, 1) / seconds
     left = (total - earlier - done) / rate
     return f"{size(earlier + done)} of {size(total)}, {size(rate)}/s, {left:,.0f} s left"
+
+
+def bar(share: float, width: int = 20) -> str:
+    """Show a share from 0 to 1."""
+    filled = round(share * width)
+    return f"{'█' * filled}{'░' * (width - filled)} {share:.0%}"

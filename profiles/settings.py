@@ -14,7 +14,7 @@ from .section import Affects, Many, Needs, Section, setting
 from .training import Data, Lora, Parallel, Train
 
 #: The groups whose keys are not ours, and are passed on as they are.
-PASSED_ON = ("megatron.", "model.extra.", "data.dataset_param.extra.")
+PASSED_ON = ("megatron.", "model.extra.", "data.dataset_param.extra.", "data.template_arguments.")
 
 type Size = Annotated[ByteSize, Field(gt=0)]
 

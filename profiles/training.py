@@ -1,7 +1,8 @@
 """The settings of training."""
 
+import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -113,6 +114,19 @@ class Lora(Section):
     targets: Names = setting((), "transformers' names, such as `[q_proj, v_proj]`. Unset: all.")
 
 
+class Columns(Section):
+    """The user's names for the columns of rows. Those that are named decide a row's form."""
+
+    tags = (Affects.INPUTS, _TOKENS, Needs.DATA)
+
+    text: str | None = setting(None, "The column that holds a plain text.")
+    messages: str | None = setting(None, "The one that holds a chat's messages.")
+    prompt: str | None = setting(None, "The one that holds what the user says.")
+    completion: str | None = setting(None, "The one that holds the answer to that.")
+    system: str | None = setting(None, "The one that holds a system message.")
+    tools: str | None = setting(None, "The one that holds the tools that may be called.")
+
+
 class Data(Section):
     """What to train on."""
 
@@ -124,7 +138,17 @@ class Data(Section):
     )
     validation: Many[Path] = setting((), "Sources for the validation loss.")
     validation_fraction: Fraction = setting(0.0, "The share of each path to hold out for it.")
-    text_field: str = setting("text", "The column that holds plain text.", _TOKENS, Needs.DATA)
+    text_field: str = setting("text", "The same as `data.columns.text`.", _TOKENS, Needs.DATA)
+    columns: Columns = Field(default_factory=Columns)
     chat_template: Path | None = setting(None, "A Jinja file, in place of the model's.", _TOKENS)
+    template_arguments: dict[str, Any] = setting(
+        {}, "Variables for the template, such as `enable_thinking`.", _TOKENS, Needs.DATA
+    )
+    may_drop: Many[Literal["messages", "tool_calls", "reasoning"]] = setting(
+        (), "What the template need not write. A refusal becomes a warning.", _TOKENS, Needs.DATA
+    )
+    date: datetime.date | None = setting(
+        None, "Today, for a template. Unset: the day on which the run began.", _TOKENS, Needs.DATA
+    )
     packing: bool = setting(True, "Put several samples in a sequence.", Affects.TRAINING, _TOKENS)
     dataset_param: DatasetParam = Field(default_factory=DatasetParam)

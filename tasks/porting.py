@@ -168,7 +168,10 @@ def _gate(
         inputs = key(error.cause)
     else:
         data, model = profile.data.dataset_param, profile.model
-        read = [*plugin_files(profile), model.model_path, *data.dataset_path, data.image_root]
+        code = sorted(
+            {near for file in plugin_files(profile) for near in file.parent.glob("**/*.py")}
+        )
+        read = [*code, model.model_path, *data.dataset_path, data.image_root]
         chosen = {k: v for k, v in profile.flat().items() if k.startswith(settings)}
         inputs = key(job.source_inputs, digest(filter(None, read)), chosen, this_machine())
     return _delivered(job, known, job.folder.once(name, work, inputs=inputs))

@@ -75,7 +75,9 @@ def export_adapter(job: TrainingJob, iteration: Path) -> Findings:
 def export_gathered(job: TrainingJob, iteration: Path, destination: Path, command: str) -> Findings:
     """Have the backend export what it has trained, and prove that it is the trained model."""
     # Anew, because the ranks' record may be older than these settings, and its tokens gone.
-    written = job.write()
+    written = run.describe(
+        job.checkpoint, job.profile, output=job.folder.trained, workspace=job.workspace
+    )
     adapter = job.folder.adapter if job.profile.train.adapts else None
     return export_checked(written, iteration, destination, command, adapter)
 

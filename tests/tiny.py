@@ -149,7 +149,10 @@ def add_tokenizer(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
     tokenizer.save_pretrained(folder)
     transformers.GenerationConfig(eos_token_id=[2, 3]).save_pretrained(folder)
     return Path(folder)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import ClassVar, Literal
 
 from ..common.errors import EnvironmentFailure, InputError, outage
+from ..common.secrets import redacted
 
 #: Gets `owner: what is done` before foreign code runs, in case that code takes the process down.
 TRAIL = logging.getLogger("megaferry.trail")
@@ -55,10 +56,17 @@ def blaming(fault: type[Fault], doing: str, remedy: str) -> Generator[None]:
         raise fault(f"{doing} raised {described(error)}", remedy) from error
 
 
-def has_run_plugins() -> bool:
-    """Tell whether a plugin's code has a part in this process, and so in any error."""
+def may_be_a_plugins(error: BaseException) -> bool:
+    """Tell whether an error comes from a plugin's code, or from a library at work on its model."""
     registry = sys.modules.get(f"{__package__}.plugins.registry")
-    return bool(registry and registry.has_plugins())
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    is_ours = str(innermost.f_globals.get("__package__")).startswith("megaferry.")
+    return bool(registry and registry.has_plugins()) and not is_ours
+
+
+def print_traceback() -> None:
+    """Log the error that is being handled."""
+    sys.stderr.write(redacted(traceback.format_exc()))
 
 
 def described(error: BaseException) -> str:

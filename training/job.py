@@ -1,5 +1,6 @@
 """A training job, as the launcher hands it to the ranks."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -23,6 +24,17 @@ from .planning.layout import (
 __all__ = ["Job", "check_training", "choose_layout", "uses_engine", "with_defaults"]
 
 FILE = "job.json"
+#: Each rank holds this, also one that somebody else has started.
+RANKS_LOCK = "ranks.lock"
+#: In a run's identity: a digest of samples of the model, and one of the tokens or the dataset.
+MODEL, DATA = "the model's digest", "the data's digest"
+#: Digests of all bytes. Format 1 has none of them.
+MODEL_FILES, PLUGIN_CODE, DATASET_FILES, CORRECTED = NEWER = (
+    "the digest of the model's files",
+    "the digest of the plugins' code",
+    "the digest of the dataset's files",
+    "the digest of the corrected tokens",
+)
 
 
 class Job(BaseModel):
@@ -63,6 +75,19 @@ class Job(BaseModel):
                 f"{workspace} holds no job of this megaferry: {error}",
                 "Write one with `megaferry train MODEL --prepare`.",
             ) from error
+
+    @classmethod
+    def digest_of_same_data(cls, workspace: Path, data: Prepared) -> str | None:
+        """Return the digest by which a run of format 1 knows this data, if it had other tokens."""
+        with suppress(InputError):
+            stored = cls.read(workspace)
+            digest, is_known = (
+                stored.identity.get(DATA),
+                stored.identity.get(CORRECTED) == data.digest(),
+            )
+            if digest != data.digest() and (is_known or data.is_what_became_of(stored.data)):
+                return digest
+        return None
 
     @property
     def assets(self) -> Path:

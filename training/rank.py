@@ -15,7 +15,7 @@ from ..common.locks import using
 from .backends.base import backend_of
 from .backends.checkpoints import Progress, progress_of
 from .events import Event, Started, Step, Stopped, StragglerReport, emit
-from .job import FILE, Job
+from .job import RANKS_LOCK, Job
 from .launch.process import as_rank
 from .resiliency.health import RankHealth
 from .resiliency.stragglers import (
@@ -109,10 +109,11 @@ class Trainer:
 def main(workspace: Path) -> None:
     """Run the job that was prepared in a workspace, as one of its ranks."""
     job = Job.read(workspace)
+    (lock := workspace / RANKS_LOCK).touch()
     with (
         as_rank(workspace, needs_gpu=bool(job.profile.machine.gpus)) as rank,
         RankHealth() as health,
-        using([workspace / FILE, *job.read_folders]),
+        using([lock, *job.read_folders]),
     ):
         if health.ranks != job.layout.ranks:
             raise InputError(

@@ -22,14 +22,17 @@ from . import job as jobs
 from .backends import checkpoints
 from .backends.base import backend_of
 from .backends.checkpoints import Progress
+from .data.preview import Shown, first_samples
+from .data.vocabulary import Vocabulary
 from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport, Warned
-from .job import Job
+from .job import CORRECTED, DATA, Job
 from .launch.launcher import Launch
 from .launch.placement import check_placement, idle_gpus, run_ranks
 from .planning.layout import gpus_per_node
 from .planning.schedule import learning_rate
 
 _log = logging.getLogger(__name__)
+_SHOWN_SAMPLES, _SHOWN_TOKENS = 3, 1024
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,14 @@ class Trained:
         saved: How far its latest checkpoint has come.
         history: The events of this launch and of the earlier ones that it resumed.
         launch: This launch, unless there was nothing left to do.
+        samples: The first that it trains on.
     """
 
     job: Job
     saved: Progress
     history: Sequence[Event]
     launch: Launch | None
+    samples: Sequence[Shown] = ()
 
     @property
     def layout(self) -> Layout:
@@ -127,8 +132,8 @@ def prepare(
     Raises:
         InputError: The settings or the data do not fit the model, or `output` holds another run.
     """
-    job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets, on_change, replace=replace):
+    job, words = _plan(checkpoint, profile, output, workspace)
+    with _written(job, words, on_change, replace=replace):
         _warn_of_idle_gpus(job)
         return job
 
@@ -149,8 +154,8 @@ def train(
         InputError: As for `prepare`.
         EnvironmentFailure: The ranks failed for good, or were told to stop by SIGTERM.
     """
-    job, assets = _plan(checkpoint, profile, output, workspace)
-    with _written(job, assets, on_change, replace=replace, launches=True) as progress:
+    job, words = _plan(checkpoint, profile, output, workspace)
+    with _written(job, words, on_change, replace=replace, launches=True) as progress:
         ended = None
         if progress.step < profile.train.steps:
             if on_event:
@@ -158,9 +163,8 @@ def train(
                     on_event(Note(text=text))
             _warn_of_idle_gpus(job)
             ended = run_ranks(job, on_event).check()
-        trained = Trained(
-            job, checkpoints.progress_of(job), [*Follower(job.workspace).new()], ended
-        )
+        history = [*Follower(job.workspace).new()]
+        trained = Trained(job, checkpoints.progress_of(job), history, ended, _samples(job, words))
     explained = trained.diverged or (trained.stopped and trained.stopped.reason == "straggler")
     if trained.saved.step < profile.train.steps and not explained:
         raise EnvironmentFailure(
@@ -171,6 +175,25 @@ def train(
     return trained
 
 
+def describe(checkpoint: Path, profile: Profile, *, output: Path, workspace: Path) -> Job:
+    """Return a job that has been trained, with its tokens and its tokenizer at hand again."""
+    job, words = _plan(checkpoint, profile, output, workspace)
+    _write_assets(job, words)
+    return job
+
+
+def _write_assets(job: Job, words: Vocabulary | None) -> None:
+    earlier = owned.own_files(job.assets, hub.assets)
+    owned.replace_files(job.assets, words.assets if words else {}, earlier, hub.assets)
+
+
+def _samples(job: Job, words: Vocabulary | None) -> list[Shown]:
+    if not (words and job.profile.data.path):
+        return []
+    length = job.profile.train.seq_len
+    return first_samples(job.data, words.tokenizer, length, _SHOWN_SAMPLES, _SHOWN_TOKENS)
+
+
 def _warn_of_idle_gpus(job: Job) -> None:
     if warning := idle_gpus(job.profile, job.layout):
         _log.warning("%s", warning)
@@ -178,26 +201,40 @@ def _warn_of_idle_gpus(job: Job) -> None:
 
 def _plan(
     checkpoint: Path, profile: Profile, output: Path, workspace: Path
-) -> tuple[Job, dict[str, bytes]]:
+) -> tuple[Job, Vocabulary | None]:
+    output, workspace = (path.expanduser().resolve() for path in (output, workspace))
     # The job states the GPUs that it was laid out for, since its ranks may run on other machines.
-    if gpus := gpus_per_node(profile):
-        machine = profile.machine.model_copy(update={"gpus": gpus})
-        profile = profile.model_copy(update={"machine": machine})
-    inputs, output = backend_of(profile).inputs(checkpoint, profile), output.expanduser().resolve()
+    machine = profile.machine.model_copy(
+        update={"gpus": gpus_per_node(profile) or profile.machine.gpus}
+    )
+    day = profile.data.date or (checkpoints.stored_day(output) if profile.data.path else None)
+    data = profile.data.model_copy(update={"date": day})
+    inputs = backend_of(profile).inputs(
+        checkpoint, profile.model_copy(update={"machine": machine, "data": data})
+    )
     check_apart(output, [inputs.start])
-    words = inputs.words
+    words, identity = (
+        inputs.words,
+        redacted_data(defining_settings(inputs.profile)) | dict(inputs.digests),
+    )
+    if (
+        words
+        and checkpoints.iterations(output)
+        and (former := Job.digest_of_same_data(workspace, inputs.data))
+    ):
+        identity |= {DATA: former, CORRECTED: identity[DATA]}
     job = Job(
         checkpoint=inputs.start,
         output=output,
-        workspace=workspace.expanduser().resolve(),
+        workspace=workspace,
         profile=_without_secrets(inputs.profile),
         layout=inputs.layout,
         data=inputs.data,
         vocabulary=words.size if words else 0,
         added_tokens=words.added if words else [],
-        identity=redacted_data(defining_settings(inputs.profile)) | dict(inputs.digests),
+        identity=identity,
     )
-    return job, dict(words.assets) if words else {}
+    return job, words
 
 
 def _without_secrets(profile: Profile) -> Profile:
@@ -214,7 +251,7 @@ def _without_secrets(profile: Profile) -> Profile:
 @contextmanager
 def _written(
     job: Job,
-    assets: dict[str, bytes],
+    words: Vocabulary | None,
     on_change: Callable[[], None],
     *,
     replace: bool,
@@ -233,9 +270,7 @@ def _written(
         with writing(job.workspace):
             if not progress.step:
                 (job.workspace / events.FILE).unlink(missing_ok=True)
-            owned.replace_files(
-                job.assets, assets, owned.own_files(job.assets, hub.assets), hub.assets
-            )
+            _write_assets(job, words)
             write_file(job.workspace / jobs.FILE, signed(job.model_dump_json()))
             for warning in _warnings(job, progress):
                 _log.warning("%s", warning)
@@ -246,7 +281,7 @@ def _written(
 def _has_own_ranks(job: Job) -> bool:
     """Those that a flow had on other nodes end by themselves when the next one comes."""
     is_here = job.profile.machine.nodes == 1 and job.profile.cluster.launcher != "slurm"
-    return is_here and is_used(job.workspace / jobs.FILE)
+    return is_here and is_used(job.workspace / jobs.RANKS_LOCK)
 
 
 def _resumed(job: Job, on_change: Callable[[], None], *, replace: bool, launches: bool) -> Progress:
@@ -270,8 +305,14 @@ def _resumed(job: Job, on_change: Callable[[], None], *, replace: bool, launches
 
 
 def _warnings(job: Job, progress: Progress) -> Iterator[str]:
-    """Say what a run that goes on will do otherwise than its user may expect."""
+    """Say what a run will do otherwise than its user may expect."""
     train, step = job.profile.train, progress.step
+    yield from job.data.warnings
+    if CORRECTED in job.identity:
+        yield (
+            "this run began with an earlier megaferry, which made other tokens of the same data. "
+            "Further steps get the corrected ones, which `megaferry data` shows"
+        )
     done = [e for e in Follower(job.workspace).new() if isinstance(e, Step) and e.step == step]
     before = done[-1].metrics.get("lr") if done else None
     if before and step < train.steps and not math.isclose(before, learning_rate(train, step)):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ..bridge.formats.files import DamagedError, read_json
 from ..common.errors import InputError
 from ..common.secrets import redacted_json
+from ..training.data.preview import Shown
 from .port_record import PortRecord
 
 FORMAT = 1
@@ -115,6 +116,7 @@ class Training(_Record):
     stragglers: list[int] = []
     speeds: list[RankSpeed] = []
     layout: dict[str, int] = {}
+    samples: list[Shown] = []
 
 
 class Tracking(_Record):

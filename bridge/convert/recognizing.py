@@ -1,11 +1,12 @@
 """Our files in the folders of format 1, which have no list of them."""
 
-import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ...common import limits, owned
+from ...common import owned
+from ...common.errors import InputError
+from ..formats import safetensors
 from ..hf import hub
 from ..megatron import record, run_config
 
@@ -37,7 +38,7 @@ def converted_files(folder: Path, rewritten: Iterable[str] = ()) -> Iterator[Pat
     if (folder / RELEASE / record.RECORD).exists():
         yield from (folder / TRACKER, *iteration_files(folder / RELEASE))
     weights = [*_WEIGHTS(folder)]
-    if any(map(_is_in_our_order, weights)):
+    if any(map(_has_our_header, weights)):
         yield from (*weights, folder / hub.WEIGHT_FILES[1])
         for path in hub.assets(folder):
             is_sure = path.suffix in (".json", ".jinja") or path.name in hub.VOCABULARY_FILES
@@ -45,13 +46,11 @@ def converted_files(folder: Path, rewritten: Iterable[str] = ()) -> Iterator[Pat
                 yield path
 
 
-def _is_in_our_order(path: Path) -> bool:
-    """The safetensors library sorts the tensors of a type by name. We keep the model's order."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        with path.open("rb") as file:
-            length = min(int.from_bytes(file.read(8), "little"), limits.SAFETENSORS_BYTES.most)
-            header = json.loads(file.read(length))
-        del header["__metadata__"]
-        types = [header[name]["dtype"] for name in header]
-        return [*header] != sorted(header, key=lambda n: (types.index(header[n]["dtype"]), n))
+def _has_our_header(path: Path) -> bool:
+    """It is byte for byte what we would write, and in the model's order. Other writers sort."""
+    with suppress(InputError, OSError), path.open("rb") as file:
+        tensors = {name: found.info for name, found in safetensors.read_file(path).items()}
+        header, types = safetensors.header(tensors), [info.dtype for info in tensors.values()]
+        by_type = sorted(tensors, key=lambda name: (types.index(tensors[name].dtype), name))
+        return file.read(len(header)) == header and [*tensors] not in (sorted(tensors), by_type)
     return False

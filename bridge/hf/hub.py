@@ -67,6 +67,11 @@ def assets(folder: Path) -> list[Path]:
     return found
 
 
+def read_assets(folder: Path) -> dict[str, bytes]:
+    """Read them, each under its name within the folder."""
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in assets(folder)}
+
+
 def _assets(names: Iterable[str]) -> list[str]:
     return sorted(
         name

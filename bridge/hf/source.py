@@ -71,8 +71,7 @@ class Source:
 
 def assets_of(location: hub.Location, config: HFConfig) -> dict[str, bytes]:
     """Return the config and tokenizer files that travel with a model's weights."""
-    folder = location.folder
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in hub.assets(folder)}
+    files = hub.read_assets(location.folder)
     # transformers reads plain UTF-8 alone.
     rewrite = not files[hub.CONFIG].lstrip().startswith(b"{") or b"\0" in files[hub.CONFIG]
     if config.quantization or config.text_only or rewrite:

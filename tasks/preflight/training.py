@@ -146,18 +146,14 @@ class TrainingJob:
                 self.folder.once("import", convert, inputs=inputs, output=self.checkpoint)
             else:
                 self.download()
-            return self.write()
-
-    def write(self) -> Job:
-        """Write the job for its ranks, once the model is at hand."""
-        return run.prepare(
-            self.checkpoint,
-            self.profile,
-            output=self.folder.trained,
-            workspace=self.workspace,
-            on_change=self.folder.withdraw_verdict,
-            replace=self.force,
-        )
+            return run.prepare(
+                self.checkpoint,
+                self.profile,
+                output=self.folder.trained,
+                workspace=self.workspace,
+                on_change=self.folder.withdraw_verdict,
+                replace=self.force,
+            )
 
 
 def preflight_training(request: Request, *, launches: bool = True) -> TrainingJob:
@@ -175,9 +171,7 @@ def preflight_training(request: Request, *, launches: bool = True) -> TrainingJo
     start = backend_of(profile).check(request.subject, profile)
     today = fingerprint("train", start.profile, start.fingerprint, start.data_digest)
     former = fingerprint("train", start.profile, *start.formerly)
-    new, old = (request.folder(f"{Path(start.name).name}-{name[:8]}") for name in (today, former))
-    folder = old if old.private.is_dir() and not new.private.is_dir() else new
-    job = TrainingJob(start, folder, (today, former), request.force)
+    job = TrainingJob(start, _folder(request, start, today), (today, former), request.force)
     job.check_folder()
     if launches and not _is_trained(job):
         check_placement(profile)
@@ -194,6 +188,24 @@ def preflight_migration(request: Request) -> TrainingJob:
     if (path := Path(request.subject or "").expanduser()).is_dir():
         hub.locate(path)  # It refuses a checkpoint, which training would take.
     return preflight_training(request)
+
+
+def _folder(request: Request, start: Start, today: str) -> RunFolder:
+    """Return the folder that was asked for, or the default one, which format 1 named otherwise."""
+
+    def named(digest: str) -> RunFolder:
+        return request.folder(f"{Path(start.name).name}-{digest[:8]}")
+
+    if request.out or named(today).private.is_dir():
+        return named(today)
+    model, digests = start.formerly[0], [start.formerly[1]]
+    prefix = named("").path
+    for other in prefix.parent.glob(f"{prefix.name}*") if start.data else ():
+        digests.append(
+            start.data and Job.digest_of_same_data(RunFolder(other).workspace, start.data)
+        )
+    former = (named(fingerprint("train", start.profile, model, digest)) for digest in digests)
+    return next((folder for folder in former if folder.private.is_dir()), named(today))
 
 
 def _may_be_trained(profile: Profile, out: str | None) -> bool:

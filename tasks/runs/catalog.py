@@ -11,13 +11,12 @@ from pathlib import Path
 from ...common.errors import InputError
 from ...common.home import home
 from ...common.locks import is_used
+from ...training.job import RANKS_LOCK
 from ...validation import evidence as record
 from ...validation.reports import files as reports
 from ..tracking import run_record
 
 LOCK = ".megaferry/lock"
-#: Its ranks hold this, also those that somebody else has started.
-JOB = ".megaferry/training/job.json"
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ def _describe(folder: Path) -> Run:
         if any(times.get(path, 0) > times[evidence] for path in receipts):
             status = "unfinished"
     changed = datetime.fromtimestamp(max(times.values(), default=0)).astimezone()
-    if _is_locked(folder / LOCK) or is_used(folder / JOB):
+    if _is_locked(folder / LOCK) or is_used(private / "training" / RANKS_LOCK):
         status = "running"
     return Run(folder, status, model, changed, (folder / run_record.FILE).exists())
 

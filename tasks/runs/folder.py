@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 
 from ...bridge.convert.recognizing import TRACKER
@@ -13,13 +14,13 @@ from ...bridge.hf import hub
 from ...common import machine, owned
 from ...common.atomic import check_apart, is_occupied, writing
 from ...common.errors import InputError
-from ...common.fingerprints import code_version, key
+from ...common.fingerprints import code_version, digest, key
 from ...common.locks import exclusively
 from ...training.planning.devices import find_gpus
 from ...validation.evidence import Findings, Stage
 from ...validation.reports import files as reports
 from ..tracking import run_record
-from .receipts import Receipt, listing_of, recognizer
+from .receipts import Receipt, listing_of, recognizer, surely_ours
 
 _log = logging.getLogger(__name__)
 _FORCE = "Give another --out, or --force to replace it."
@@ -75,6 +76,11 @@ class RunFolder:
                 owned.check_room(output, _MAIN_FILES[output.name], self._recognizer(output))
             if force or not owned.own_files(output, self._recognizer(output)):
                 continue
+            if self._may_be_the_users(output):
+                raise InputError(
+                    f"{output} has changed since megaferry wrote it, so its files may be yours",
+                    "Move them away, give another --out, or --force to set them aside.",
+                )
             receipt = self._receipt_path(output.name)
             if output in kept and receipt.exists() and not Receipt.read(receipt):
                 raise InputError(
@@ -132,7 +138,7 @@ class RunFolder:
             )
         self.withdraw_verdict()
         if output:
-            self.discard(output)
+            self._clear(output)
         receipt.write(path)
         return self._done(name, work, receipt, path, output)
 
@@ -151,30 +157,22 @@ class RunFolder:
         return self._done("train", work, Receipt(inputs=inputs[0], code=_code()), path, last)
 
     def discard(self, output: Path) -> None:
-        """Remove what an earlier run wrote to an output. What has changed since is set aside."""
-        recognize, receipt = self._recognizer(output), self._receipt(output)
-        if not (self._wrote(output) and owned.own_files(output, recognize)):
-            return
-        reason = None
-        if (output / owned.LIST).exists():
-            changed = [path for path in owned.damaged_files(output) if path.exists()]
-            reason = owned.describe_damage(changed) if changed else None
-        elif receipt and receipt.stamp and not receipt.describes(output, self.path):
-            reason = "its files had changed since they were written"
-        if reason:
-            owned.set_aside(output, reason, recognize)
-        else:
-            owned.remove(output, recognize)
+        """Remove an output that this run does not write, if an earlier one surely did."""
+        if not self._may_be_the_users(output):
+            self._clear(output)
 
     def own_files(self, output: Path) -> list[Path]:
-        """List what this run has written to one of `converted`."""
-        names = owned.own_files(output, self._recognizer(output)) if self._wrote(output) else ()
-        return [output / name for name in names]
+        """List what this run has written to one of `converted`, and nobody has changed."""
+        if not self._wrote(output) or self._may_be_the_users(output):
+            return []
+        changed = owned.changed_files(output)
+        found = (output / name for name in owned.own_files(output, self._recognizer(output)))
+        return [path for path in found if path not in changed]
 
     def remove(self, output: Path) -> None:
         """Remove those."""
-        if self._wrote(output):
-            owned.remove(output, self._recognizer(output))
+        if self.own_files(output):
+            owned.remove(output, self._recognizer(output), spared=owned.changed_files(output))
 
     def is_from(self, output: Path, inputs: Collection[str]) -> bool:
         """Tell whether an output was last made from one of these inputs."""
@@ -212,12 +210,38 @@ class RunFolder:
         receipt.model_copy(update=done).write(path)
         return findings
 
+    def _clear(self, output: Path) -> None:
+        """Remove what an earlier run wrote to an output. What has changed since is set aside."""
+        recognize, receipt = self._recognizer(output), self._receipt(output)
+        if not (self._wrote(output) and owned.own_files(output, recognize)):
+            return
+        reason = None
+        if (output / owned.LIST).exists():
+            changed = [path for path in owned.damaged_files(output) if path.exists()]
+            reason = owned.describe_damage(changed) if changed else None
+        elif receipt and receipt.stamp and not receipt.describes(output, self.path):
+            reason = "its files had changed since they were written"
+        if reason:
+            owned.set_aside(output, reason, recognize)
+        else:
+            owned.remove(output, recognize)
+
     def _wrote(self, output: Path) -> bool:
         """Tell whether our files in an output are this run's, and not put there from elsewhere."""
-        if not self._receipt_path(output.name).exists():
-            return False
         receipt, listing = self._receipt(output), listing_of(output)
-        return not (receipt and listing and receipt.files) or receipt.listing == listing
+        if receipt and receipt.format == 1:
+            return not listing
+        has_list = any((output / name).exists() for name in (owned.LIST, owned.PENDING))
+        is_another = receipt and receipt.files and listing not in ("", receipt.listing)
+        return has_list and self._receipt_path(output.name).exists() and not is_another
+
+    def _may_be_the_users(self, output: Path) -> bool:
+        """Format 1 knew its files by their times, which copying the folder changes too."""
+        receipt = self._receipt(output)
+        is_old = receipt and receipt.stamp and not (output / owned.PENDING).exists()
+        if not (receipt and is_old) or receipt.describes(output, self.path):
+            return False
+        return not surely_ours(output)
 
     def _recognizer(self, output: Path) -> owned.Recognizer:
         return recognizer(self._receipt(output), self.path)
@@ -230,5 +254,7 @@ class RunFolder:
 
 
 def _code() -> str:
-    families = entry_points(group=ENTRY_POINTS)
-    return key(code_version(), sorted(f"{e.name} {e.dist and e.dist.version}" for e in families))
+    """Digest megaferry, and the families that are installed beside it."""
+    found = (find_spec(entry.module) for entry in entry_points(group=ENTRY_POINTS))
+    files = sorted(Path(spec.origin) for spec in found if spec and spec.origin)
+    return key(code_version(), digest(files))

@@ -69,13 +69,17 @@ def listing_of(folder: Path) -> str:
     return key(files) if files else ""
 
 
+def surely_ours(output: Path) -> list[Path]:
+    """Recognize an output of format 1 by what its files are like, without a receipt."""
+    return [*converted_files(output), *adapter_files(output)]
+
+
 def recognizer(receipt: Receipt | None, run: Path) -> owned.Recognizer:
     """Return what finds a stage's files where their list is damaged, or from before lists."""
 
     def recognize(output: Path) -> Iterator[Path]:
-        if receipt and ((output / owned.LIST).exists() or receipt.describes(output, run)):
+        yield from surely_ours(output)
+        if receipt and (receipt.format == 1 or (output / owned.LIST).exists()):
             yield from (path for name in receipt.files if output in (path := run / name).parents)
-        else:
-            yield from (*converted_files(output), *adapter_files(output))
 
     return recognize

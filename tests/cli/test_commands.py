@@ -52,6 +52,7 @@ def test_verify_is_quiet_and_a_failure_is_reproduced_by_its_own_command(tmp_path
     assert ran.stdout == (out / "evidence.json").read_text()
     assert all(line.startswith("verify: ") for line in ran.stderr.splitlines()), ran.stderr
     assert set(files_in(out)) == {
+        ".megaferry-files.json",
         "evidence.json",
         "report.html",
         "verification_report.md",

@@ -14,7 +14,7 @@ from megaferry.bridge.boxes import at, whole
 from megaferry.bridge.formats import safetensors, torch_dist, torch_file
 from megaferry.bridge.formats.chunks import Chunk, ChunkStore, StoredTensor
 from megaferry.bridge.tensors import DTYPES, TensorInfo, read
-from megaferry.training.data.indexed import describe_indexed
+from megaferry.training.data.reading.indexed import describe_indexed
 
 INFOS = [TensorInfo("float32", (2, 3)), TensorInfo("float8_e4m3fn", (24,)), TensorInfo("int64", ())]
 BODY = bytes(range(24))

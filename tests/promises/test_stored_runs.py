@@ -1,10 +1,14 @@
 """Runs that the release left half finished go on under today's code, to the release's losses."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
-from stored_runs import RUNS, SAVED, STEPS
+from stored_runs import RECIPE, RUNS, SAVED, STEPS, TOLERANCE, cut_short, flags, steps_in
 from versions import assert_only_released_code_ran, with_new_setting
+
+from megaferry.bridge.formats import torch_dist
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -74,3 +78,45 @@ def test_a_stored_run_takes_the_default_of_a_new_setting(stored, later):
     assert ran.status == 0, ran.stderr
     used = later(*run.command, "--out", run.folder, "--set=train.novelty=1")
     used.assert_refused("train.novelty was 0.5, and is now 1.0")
+
+
+def test_a_run_whose_tokens_a_corrected_fault_changes_resumes_with_a_warning(
+    stored, released, today, tmp_path
+):
+    """The release learned an answer of weight zero."""
+
+    def write(answer):
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
+        chats.write_text(json.dumps({"messages": [*turns[:1], turns[1] | {"weight": 0}, *turns]}))
+
+    def warnings():
+        lines = (workspace / "events.jsonl").read_text().splitlines()
+        return {event["text"] for event in map(json.loads, lines) if event["kind"] == "warned"}
+
+    chats = tmp_path / "chats.jsonl"
+    write("b")
+    settings = RECIPE | {"data.path": chats, "train.seq_len": 64, "parallel.dp": 1}
+    command = ["train", stored.model("llama"), "--prepare", *flags(settings)]
+    released.ranks(workspace := Path(released(*command)["workspace"]), 1)
+    cut_short(workspace.parents[1])
+    for _ in range(2):
+        assert today(*command)["workspace"] == str(workspace)
+    today.ranks(workspace, 1)
+    assert [step for step, _ in steps_in(workspace)] == [*range(1, STEPS + 1)]
+    assert ["made other tokens of the same data" in text for text in warnings()] == [True]
+    write("c")
+    with pytest.raises(AssertionError, match="the data's digest was"):
+        today(*command, "--out", workspace.parents[1])
+
+
+def test_a_damaged_checkpoint_of_the_release_is_noticed_without_a_list(stored, today):
+    run = stored.run("fsdp2").stopped_at(STEPS)
+    file = run.folder / f"trained/iter_{STEPS:07d}/__0_0.distcp"
+    stored_tensor = torch_dist.read_folder(file.parent).tensors["model.model.lm_head.weight"]
+    payload, content = stored_tensor.chunks[0].payload(), bytearray(file.read_bytes())
+    content[payload.offset] ^= 1
+    file.write_bytes(content)
+    today(*run.command)
+    assert (run.folder / f"trained/set-aside-iter_{STEPS:07d}" / file.name).read_bytes() == content
+    today.ranks(run.workspace)
+    assert steps_in(run.workspace)[-1] == (STEPS, pytest.approx(run.losses[-1], abs=TOLERANCE))

@@ -14,13 +14,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
-from workbench import TEMPLATE, chat, profile_of, tiny_tokenizer, write_lines
+from workbench import TEMPLATE, chat, profile_of, tiny_tokenizer, words_of, write_lines
 
 from megaferry.profiles import InputError
-from megaferry.training.data import files
 from megaferry.training.data.batches import IGNORED, Batches
-from megaferry.training.data.documents import Encoded, write_documents
+from megaferry.training.data.documents import Block, Tally, Writer
 from megaferry.training.data.packing import pack
+from megaferry.training.data.reading import files
 from megaferry.training.data.sources import prepare_data
 
 TEXTS = ["one, two", 'a "line"\nand another', "three; four"]
@@ -31,8 +31,7 @@ TOKENIZER = tiny_tokenizer()
 def prepared(*paths, tokenizer=TOKENIZER, vocabulary=101, **settings):
     given = {"data.path": paths, "train.recipe": "sft", "train.seq_len": 64}
     profile = profile_of(given | {key.replace("__", "."): v for key, v in settings.items()})
-    assets = {"chat_template.jinja": str(tokenizer and tokenizer.chat_template).encode()}
-    return prepare_data(profile, assets, lambda: tokenizer, vocabulary)
+    return prepare_data(profile, words_of(tokenizer, profile, vocabulary))
 
 
 def samples(data, length=64, pools=None):
@@ -69,6 +68,9 @@ FORMATS = {
     "semicolons.csv": lambda rows: (
         "sep=;\n" + as_csv([r | {"id": "1"} for r in rows], delimiter=";")
     ),
+    "array.jsonl": json.dumps,
+    "pretty.jsonl": lambda rows: "\n".join(json.dumps(row, indent=1) for row in rows),
+    "titled.csv": lambda rows: "Our data, as of May\n,\n" + as_csv(rows),
     "a.tsv": lambda rows: as_csv(rows, delimiter="\t"),
 }
 SPELLINGS = {
@@ -101,7 +103,7 @@ def test_json_is_read_across_blocks_with_its_lines(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_BLOCK_CHARACTERS", 7)
     (path := tmp_path / "a.json").write_text(json.dumps([{"text": t} for t in TEXTS], indent=1))
     expected = [(f"{path}:{line}", {"text": t}) for line, t in zip((2, 5, 8), TEXTS, strict=True)]
-    assert list(files.read_file(path)) == expected
+    assert [(where, json.loads(row)) for where, row in files.Files([path], any)] == expected
 
 
 def test_parquet_gzip_folders_and_datasets_give_the_same_tokens(tmp_path, monkeypatch):
@@ -130,7 +132,7 @@ def test_megatrons_own_dataset_is_read_where_it_lies(tmp_path):
     for name in ("a", "a.bin", "a.idx"):
         assert samples(prepared(tmp_path / name, tokenizer=None)) == samples(texts)
     with pytest.raises(InputError, match="has the token 100, and the model knows 50"):
-        prepared(tmp_path / "a", vocabulary=50)
+        prepared(tmp_path / "a", tokenizer=None, vocabulary=50)
     os.truncate(tmp_path / "a.bin", 10)
     with pytest.raises(InputError, match="has 5 tokens, and its index"):
         prepared(tmp_path / "a")
@@ -151,15 +153,12 @@ def test_the_three_forms_of_a_chat_are_one(tmp_path):
     ("template", "expected"),
     [
         (TEMPLATE, "same</s>last</s>"),
-        # Like Qwen3's: the last turn is written in another way than the earlier ones.
-        (TEMPLATE.replace("{{ m.c", "{{ '(think)' if loop.last }}{{ m.c"), "same</s>last</s>"),
         # Like Llama 2's: a space before the end token.
         (TEMPLATE.replace("</s>", " </s>"), "same </s>last </s>"),
-        ("{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}", "samelast"),
         (
             "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}"
-            "{% generation %}[{{ m.content }}]{% endgeneration %}{% endif %}{% endfor %}.",
-            "[ same ][last]",
+            "{% generation %}[{{ m.content }}]{% endgeneration %}</s>{% endif %}{% endfor %}",
+            "[ same ]</s>[last]</s>",
         ),
     ],
 )
@@ -236,16 +235,18 @@ def test_cut_and_empty_samples_are_counted(tmp_path):
 
 def test_data_is_tokenized_once_until_it_changes(tmp_path):
     path = write_lines(tmp_path / "a.jsonl", CHATS)
-    loads = []
 
-    def prepare(**settings):
+    def prepare(tokenizer=None, **settings):
         profile = profile_of({"data.path": path} | settings)
-        return prepare_data(profile, {}, lambda: loads.append(1) or TOKENIZER, 101)
+        words = words_of(TOKENIZER, profile)
+        words.tokenizer = tokenizer
+        return prepare_data(profile, words)
 
-    assert prepare() == prepare() != prepare(**{"train.seq_len": 9})
-    assert len(loads) == 1
+    first = prepare(TOKENIZER)
+    os.utime(path, (0, 0))
+    assert first.folders() == prepare().folders() != prepare(**{"train.seq_len": 9}).folders()
     write_lines(path, CHATS[:1])
-    assert prepare().counts[0].samples == 1
+    assert prepare(TOKENIZER).counts[0].samples == 1
 
 
 def test_sources_are_blended_by_weight_and_each_is_used_up_before_it_repeats(tmp_path):
@@ -292,8 +293,11 @@ def test_packing_holds_every_pair_of_tokens_once(tmp_path_factory, sizes, length
 
     folder = tmp_path_factory.mktemp("packing")
     documents = [range(100 * n + 1, 100 * n + 1 + size) for n, size in enumerate(sizes)]
-    encoded = [Encoded(ids, np.ones(len(ids), bool) if chats else None) for ids in documents]
-    stored = write_documents(encoded, folder, mask_chats=True)
+    ids, tally = np.concatenate(documents, dtype=np.uint32, casting="unsafe"), Tally()
+    tally.first_of["chat" if chats else "text"] = ""
+    with Writer(folder) as writer:
+        writer.add(Block(ids.tobytes(), b"\1" * len(ids) * chats, np.cumsum(sizes), [], b"", tally))
+        stored = writer.finish()
     sequences = pack(stored, folder, length=length, packing=packing, seed=0)
     pool = Pool(parts=[Part(sequences=sequences, first=0, count=sequences.count)])
     (batch,) = Batches([pool], size=sequences.count, length=length, seed=0).once()

@@ -19,6 +19,7 @@ from megaferry.profiles import load_profile
 from megaferry.training.backends import checkpoints
 from megaferry.training.backends.adapters import initial_a, plan_adapter_export
 from megaferry.training.data.batches import IGNORED, Batches
+from megaferry.training.data.vocabulary import Vocabulary
 from megaferry.training.events import Finished, Follower, Note, Step
 from megaferry.training.launch.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
@@ -28,7 +29,7 @@ SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
     "{% for m in messages %}"
     "{{ '<|assistant|>' if m.role == 'assistant' else '<|user|>' }}\n{{ m.content | trim }}</s>\n"
-    "{% endfor %}"
+    "{% endfor %}{{ '<|assistant|>\n' if add_generation_prompt }}"
 )
 #: Every part of the optimizer is at work: warm-up, decay, weight decay and clipping.
 RECIPE = {
@@ -54,6 +55,16 @@ def tiny_tokenizer(template=TEMPLATE):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
     )
+
+
+def words_of(tokenizer, profile, size=None, stops=()):
+    """A vocabulary with this tokenizer, which is not loaded again."""
+    stated = (tokenizer.chat_template, tokenizer.backend_tokenizer.to_str()) if tokenizer else ()
+    assets = {"tokenizer_config.json": repr(stated).encode()}
+    assets["generation_config.json"] = json.dumps({"eos_token_id": stops}).encode()
+    words = Vocabulary(assets, size or len(tokenizer), profile)
+    words.tokenizer = tokenizer
+    return words
 
 
 def chat(*turns):

@@ -56,6 +56,45 @@ def test_force_does_not_replace_a_model_that_somebody_else_saved(tmp_path):
     assert files_in(theirs) == before
 
 
+def test_force_sets_aside_what_the_user_has_saved_over_an_export(tmp_path):
+    checkpoint = AutoBridge.import_ckpt(save_tiny(tmp_path / "source"), tmp_path / "ckpt")
+    bridge = AutoBridge.from_megatron(checkpoint)
+    tuned = files_in(save_tiny(bridge.save_hf_pretrained(tmp_path / "hf"), seed=1))
+    bridge.save_hf_pretrained(tmp_path / "hf", force=True)
+    assert tuned.items() <= files_in(tmp_path / "set-aside-hf").items()
+
+
+def test_a_link_in_place_of_the_hidden_folder_is_not_followed(tmp_path):
+    planted = plant(model := save_tiny(tmp_path / "source"))
+    (tmp_path / ".ckpt.megaferry-partial").symlink_to(model)
+    with pytest.raises(InputError, match="is a link"):
+        AutoBridge.import_ckpt(model, tmp_path / "ckpt")
+    assert_kept(planted)
+
+
+def test_another_export_without_its_list_is_not_taken_for_the_runs(warm, jobs, tmp_path):
+    unbroken = jobs.unbroken("lora")
+    before = files_in(without_lists((out := unbroken.copied(tmp_path / "run")) / "hf"))
+    warm(*unbroken.command, "--out", out).assert_refused("another model", "--force")
+    assert files_in(out / "hf") == before
+
+
+HOLDING = """
+from megaferry.common.locks import is_used
+from megaferry.training.backends.learner import Learner
+step = Learner.step
+def checked(self, *arguments):
+    assert is_used(self.job.workspace / "ranks.lock")
+    return step(self, *arguments)
+Learner.step = checked
+"""
+
+
+@pytest.mark.slow
+def test_ranks_say_that_they_are_running(warm, jobs, tmp_path):
+    assert warm(*jobs.command("lora"), "--out", tmp_path, before=HOLDING).status == 0
+
+
 @pytest.mark.parametrize("force", [(), ("--force",)])
 def test_the_users_own_model_in_a_folder_that_held_a_run_is_kept(warm, jobs, tmp_path, force):
     unbroken = jobs.unbroken("lora")
@@ -151,10 +190,11 @@ def test_clean_spares_tokens_and_models_that_are_in_use(warm, jobs, tmp_path, mo
     command = (*jobs.command("lora"), "--prepare", "--out", tmp_path / "run")
     assert warm(*command, MEGAFERRY_HOME=home).status == 0
     old = jobs.unbroken("lora").copied(home / "runs/old")
+    (tmp_path / "run/.megaferry/training/ranks.lock").touch()
     before = files_in(home)
     with using([old / "hf"]):
         assert clean() == ["a running job reads it", "an unfinished run needs it"]
-        with using([tmp_path / "run/.megaferry/training/job.json"]):  # As its ranks do.
+        with using([tmp_path / "run/.megaferry/training/ranks.lock"]):  # As its ranks do.
             assert clean()[1] == "a run may be reading it"
             warm(*command, "--force", MEGAFERRY_HOME=home).assert_refused("ranks are running")
         shutil.rmtree(tmp_path / "run")

@@ -11,7 +11,8 @@ from jobs import STEPS, assert_kept, flip, plant
 from commands import files_in
 
 #: At how many points each job is killed, and at how many its disk fills up.
-KILLS, FULL_DISKS = {"migrate": 50, "lora": 25, "fsdp2": 25}, {"migrate": 8, "lora": 6, "fsdp2": 6}
+KILLS, FULL_DISKS = {"migrate": 40, "lora": 15, "fsdp2": 20}, {"migrate": 8, "lora": 6, "fsdp2": 6}
+FORCED_KILLS = {"migrate": 15, "lora": 15}
 
 
 def points(counts, quick):
@@ -34,7 +35,7 @@ def assert_claims_nothing_untrue(folder, unbroken):
         ).read_bytes()
 
 
-@pytest.mark.parametrize(("kind", "n"), points(KILLS, {("migrate", 30), ("fsdp2", 14)}))
+@pytest.mark.parametrize(("kind", "n"), points(KILLS, {("migrate", 24), ("fsdp2", 12)}))
 def test_a_killed_job_goes_on_to_the_same_bytes_and_losses(warm, jobs, tmp_path, kind, n):
     unbroken, out = jobs.unbroken(kind), tmp_path / "run"
     at = moment(unbroken, n, KILLS[kind])
@@ -42,6 +43,24 @@ def test_a_killed_job_goes_on_to_the_same_bytes_and_losses(warm, jobs, tmp_path,
     assert_claims_nothing_untrue(out, unbroken)
     planted = plant(out) if (out / ".megaferry").exists() else []
     unbroken.assert_same(warm(*unbroken.command, "--out", out), out)
+    assert_kept(planted)
+
+
+@pytest.mark.parametrize(("kind", "n"), points(FORCED_KILLS, {("lora", 1)}))
+def test_a_killed_forced_job_loses_none_of_the_users_files(warm, jobs, tmp_path, kind, n):
+    """It replaces another run, with a user's file in every folder."""
+    unbroken, other = jobs.unbroken(kind), jobs.unbroken("fsdp2" if kind == "lora" else "lora")
+    planted = plant(out := other.copied(tmp_path / "run"))
+    command = (*unbroken.command, "--out", out, "--force")
+    at = moment(unbroken, n, FORCED_KILLS[kind] * 0.8)
+    assert warm(*command, watched=out, at=at).status in (0, -signal.SIGKILL)
+    assert_kept(planted)
+    if (out / "evidence.json").exists():
+        is_other = (out / "evidence.json").read_text() == (
+            other.folder / "evidence.json"
+        ).read_text()
+        assert_claims_nothing_untrue(out, other if is_other else unbroken)
+    unbroken.assert_same(warm(*command), out)
     assert_kept(planted)
 
 

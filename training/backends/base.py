@@ -13,8 +13,8 @@ from ...common.errors import InputError
 from ...common.fingerprints import Snapshot
 from ...profiles.settings import Profile
 from ..data.sources import Prepared
+from ..data.vocabulary import Vocabulary
 from ..job import Job
-from ..planning.start import Vocabulary
 
 if TYPE_CHECKING:
     from ..objectives.base import Objective
@@ -33,6 +33,7 @@ class Start:
         data_digest: Changes with the user's data.
         formerly: Those two as format 1 has them, by which its runs are found.
         seen: The model's files, as they were when they were digested.
+        data: The user's tokens, if there are any.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Start:
     data_digest: object
     formerly: tuple[str, object]
     seen: Snapshot = field(default_factory=Snapshot)
+    data: Prepared | None = None
 
 
 @dataclass(frozen=True)

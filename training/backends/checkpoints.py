@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,17 +22,9 @@ from ...common.locks import InUse, unused
 from ...common.secrets import redacted_data
 from ...profiles.settings import PASSED_ON, Profile
 from ..events import Saved, emit
-from ..job import Job
+from ..job import NEWER, Job
 
 PROGRESS = f"{record.FOLDER}/training.json"
-#: In a run's identity: a digest of samples of the model, and one of the tokens or the dataset.
-MODEL, DATA = "the model's digest", "the data's digest"
-#: Digests of all bytes. Format 1 has none of them.
-MODEL_FILES, PLUGIN_CODE, DATASET_FILES = _NEWER = (
-    "the digest of the model's files",
-    "the digest of the plugins' code",
-    "the digest of the dataset's files",
-)
 _log = logging.getLogger(__name__)
 
 
@@ -47,6 +40,7 @@ class Progress(BaseModel):
         losses: That of every step from the first.
         validation: The validation loss after some of the steps.
         held_out: The digest of the data that those were measured on.
+        day: The date that the chat template has written, if it writes one.
     """
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
@@ -56,6 +50,7 @@ class Progress(BaseModel):
     losses: list[float] = []
     validation: dict[int, float] = {}
     held_out: str | None = None
+    day: date | None = None
 
     @property
     def step(self) -> int:
@@ -106,6 +101,7 @@ def progress_of(job: Job) -> Progress:
         losses=saved.losses if saved else [],
         validation=saved.validation if saved and is_comparable else {},
         held_out=held_out,
+        day=job.data.day,
     )
 
 
@@ -125,7 +121,7 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
     if not progress:
         return None
     # A setting that is newer than the run had its default.
-    unknown = {name: identity.get(name) for name in _NEWER}
+    unknown = {name: identity.get(name) for name in NEWER}
     stored = redacted_data(Profile().flat() | unknown | progress.identity)
     identity = redacted_data(identity)
     compared = identity | {key: None for key in stored if key.startswith(PASSED_ON)}
@@ -143,6 +139,12 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
             f"from it with the new ones, train {latest} into another --out.",
         )
     return progress
+
+
+def stored_day(output: Path) -> date | None:
+    """Return the date in the tokens of the run under `output`, if they have one."""
+    found = filter(None, map(_read_progress, reversed(iterations(output))))
+    return next((progress.day for progress in found), None)
 
 
 def _read_progress(folder: Path) -> Progress | None:

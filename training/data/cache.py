@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from ...common import owned
 from ...common.atomic import unfinished, write_file, writing
+from ...common.errors import InputError
 from ...common.fingerprints import key
 from ...common.home import home
 from ...common.locks import unused, using
@@ -54,7 +55,11 @@ def cached[T: BaseModel](kind: type[T], inputs: object, build: Callable[[Path], 
             is_there = False
         if not is_there:
             built.mkdir(exist_ok=True)
-            entry = build(built).model_copy(update={"folder": folder})
+            try:
+                entry = build(built).model_copy(update={"folder": folder})
+            except InputError:
+                shutil.rmtree(built)
+                raise
             write_file(built / _DESCRIPTION, entry.model_dump_json().encode())
             owned.write_list(built)
             owned.install(built, folder, _FORMAT_1)

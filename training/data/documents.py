@@ -1,35 +1,49 @@
-"""Tokenized documents on disk: ours, written once to a cache, or Megatron's `.bin` and `.idx`."""
+"""Tokenized documents on disk, and the writing of them, which goes on after a kill."""
 
 import hashlib
-from array import array
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ...bridge.tensors import Array
+from ...common.atomic import write_file
+from ...common.checksums import Crc, is_intact, signed
 from ...common.errors import InputError, listed
-from .chats import ChatEncoder
-from .files import Passage, Rows
-from .samples import Chat, Sample, problems_in, sample_of
+from ...common.text import counted, printable
 
-_ROWS_AT_ONCE = 1024
+_TOKENS, _LEARNED, _PLACES, _ENDS, _DATED = _FILES = (
+    *("tokens.bin", "learned.bin", "places.txt"),
+    *("ends.bin", "dated.txt"),
+)
+_PROGRESS = "progress.json"
+_SECONDS_BETWEEN_SAVES = 2.0
 
 
 class Documents(BaseModel):
     """Documents end to end.
 
     Attributes:
-        folder: Holds `offsets.npy`, where each begins and the last ends.
+        folder: Holds `offsets.npy`, where each begins and the last ends, and `places.txt`.
         token_file: Their tokens.
         dtype: The tokens' type.
         are_chats: Whether a document must stay in one sequence.
         masked: Whether `learned.bin` says of each token if it counts in the loss.
         largest_token: To be held against the model's vocabulary.
         empty: How many rows were left out for having nothing to learn from.
+        split: How many rows became several documents.
+        stops: The tokens that end what is learned of a chat.
+        warnings: What the user should know of the rows.
+        is_dated: Whether the template has written a date into them.
         digest: The same for the same tokens, wherever and in whichever format they were found.
+            Where they are dated it is that of the chats, and so the same on any day.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -41,6 +55,10 @@ class Documents(BaseModel):
     masked: bool = False
     largest_token: int
     empty: int = 0
+    split: int = 0
+    stops: list[int] = []
+    warnings: list[str] = []
+    is_dated: bool = False
     digest: str
 
     def offsets(self) -> Array:
@@ -53,7 +71,14 @@ class Documents(BaseModel):
 
     def learned(self) -> Array | None:
         """Map the mask, if there is one."""
-        return np.memmap(self.folder / "learned.bin", bool, mode="r") if self.masked else None
+        return np.memmap(self.folder / _LEARNED, bool, mode="r") if self.masked else None
+
+    def place_of(self, index: int) -> str:
+        """Return the file and the line that a document came from."""
+        if not (self.folder / _PLACES).exists():
+            return f"{self.token_file}, document {index + 1}"
+        with (self.folder / _PLACES).open(encoding="utf-8", newline="\n") as places:
+            return next(islice(places, index, None)).removesuffix("\n")
 
 
 class BadRows(InputError):
@@ -69,97 +94,192 @@ class BadRows(InputError):
         return InputError, (self.cause, self.remedy)
 
 
-class Encoded(NamedTuple):
-    """The tokens of a document or of a part of it, and for a chat those that count in the loss."""
+class Tally(BaseModel):
+    """What is known of some rows, apart from their tokens.
 
-    ids: Sequence[int]
-    learned: Array | None = None
-    closes: bool = True
-
-
-def encode(rows: Rows, tokenizer: Any, text_field: str) -> Iterator[Encoded]:
-    """Check and tokenize rows.
-
-    Raises:
-        BadRows: After the last row, with all that are bad.
+    Attributes:
+        first_of: The place of the first text, and of the first chat.
+        notes: What the user should know, each with the number of its rows and the first's place.
     """
-    from jinja2 import TemplateError
 
-    chats, first_of = ChatEncoder(tokenizer), dict[type, str]()
+    rows: int = 0
+    empty: int = 0
+    split: int = 0
+    largest: int = 0
+    stops: set[int] = set()
+    first_of: dict[str, str] = {}
+    notes: dict[str, tuple[int, str]] = {}
     problems: list[str] = []
-    for samples in _batches(rows, text_field):
-        if found := problems_in(samples):
-            problems += found
-            continue
-        for where, sample in samples:
-            first_of.setdefault(type(sample), where)
-            try:
-                if isinstance(sample, Chat):
-                    yield Encoded(*chats.encode(sample))
-                elif isinstance(sample, Passage) and not problems:
-                    yield _encode_text(sample, tokenizer)
-            except TemplateError as error:
-                problems.append(f"{where}: the chat template refuses it: {error}")
-    if len(first_of) > 1:
-        problems.append(
-            f"{first_of[Passage]} is a text and {first_of[Chat]} a chat; "
-            "give each kind an entry of its own in data.path"
+
+    def note(self, text: str, where: str, count: int = 1) -> None:
+        """Count rows of which something is to be said."""
+        before, first = self.notes.get(text, (0, printable(where)))
+        self.notes[text] = before + count, first
+
+    def add(self, later: "Tally") -> None:
+        """Count the rows that follow."""
+        self.rows, self.empty = self.rows + later.rows, self.empty + later.empty
+        self.split, self.largest = self.split + later.split, max(self.largest, later.largest)
+        self.stops |= later.stops
+        self.first_of = {k: printable(where) for k, where in later.first_of.items()} | self.first_of
+        self.problems += later.problems
+        for text, (count, where) in later.notes.items():
+            self.note(text, where, count)
+
+
+class Block(NamedTuple):
+    """The documents of a batch of rows.
+
+    Attributes:
+        tokens: End to end, as `uint32`.
+        learned: For chats whose answers alone are learned, a byte for each token.
+        ends: After how many of these tokens each document ends. The last may go on.
+        places: Where each came from.
+        dated: The chats, if their tokens depend on the day.
+    """
+
+    tokens: bytes
+    learned: bytes
+    ends: Array
+    places: list[str]
+    dated: bytes
+    tally: Tally
+
+
+class _Progress(BaseModel):
+    format: Literal[1] = 1
+    files: dict[str, Crc] = dict.fromkeys(_FILES, Crc())
+    tally: Tally = Tally()
+
+
+class Writer:
+    """Stores blocks as they come. Every few seconds it notes how far it has come."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._saved_at = folder, time.monotonic()
+        self._progress = self._earlier() or _Progress()
+        self.tally = self._progress.tally
+
+    def __enter__(self) -> Self:
+        with ExitStack() as opened:
+            self._files = {n: opened.enter_context((self._folder / n).open("ab")) for n in _FILES}
+            self._opened = opened.pop_all()
+        for name, file in self._files.items():
+            file.truncate(self._progress.files[name].size)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._opened.close()
+
+    def add(self, block: Block) -> None:
+        """Add the documents that follow."""
+        self.tally.add(block.tally)
+        if self.tally.problems:
+            return
+        written = self._progress.files
+        contents = {
+            _TOKENS: block.tokens,
+            _LEARNED: block.learned,
+            _PLACES: "".join(f"{_one_line(place)}\n" for place in block.places).encode(),
+            _ENDS: (block.ends + written[_TOKENS].size // 4).astype(np.int64).tobytes(),
+            _DATED: block.dated,
+        }
+        for name, content in contents.items():
+            self._files[name].write(content)
+            written[name] = written[name].then(Crc.of(content))
+        if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
+            self._flush()
+            write_file(self._folder / _PROGRESS, signed(self._progress.model_dump_json()))
+            self._saved_at = time.monotonic()
+
+    def finish(self) -> Documents:
+        """Describe what was written.
+
+        Raises:
+            BadRows: Some rows were bad.
+        """
+        tally, sizes = self.tally, {name: crc.size for name, crc in self._progress.files.items()}
+        if len(tally.first_of) > 1:
+            tally.problems.append(
+                f"{tally.first_of['text']} is a text and {tally.first_of['chat']} a chat; "
+                "give each kind an entry of its own in data.path"
+            )
+        if tally.problems:
+            raise BadRows(tally.problems)
+        self._flush()
+        self._write_offsets(1 + sizes[_ENDS] // 8)
+        documents = Documents(
+            folder=self._folder,
+            token_file=Path(_TOKENS),
+            are_chats="chat" in tally.first_of,
+            masked=bool(sizes[_LEARNED]),
+            largest_token=tally.largest,
+            empty=tally.empty,
+            split=tally.split,
+            stops=sorted(tally.stops),
+            warnings=[
+                f"{text} ({counted(count, 'row')}, from {where})"
+                for text, (count, where) in tally.notes.items()
+            ],
+            is_dated=bool(sizes[_DATED]),
+            digest=self._digest(sizes),
         )
-    if problems:
-        raise BadRows(problems)
+        for name in (_PROGRESS, _ENDS, _DATED):
+            (self._folder / name).unlink(missing_ok=True)
+        return documents
+
+    def _earlier(self) -> _Progress | None:
+        with suppress(OSError, ValidationError):
+            progress = _Progress.model_validate_json(
+                text := (self._folder / _PROGRESS).read_bytes()
+            )
+            files = progress.files.items()
+            if is_intact(text) and all(
+                Crc.of_file(self._folder / n, 0, c.size) == c for n, c in files
+            ):
+                return progress
+        return None
+
+    def _flush(self) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _write_offsets(self, count: int) -> None:
+        with (
+            (self._folder / "offsets.npy").open("wb") as file,
+            (self._folder / _ENDS).open("rb") as ends,
+        ):
+            header = {"descr": "<i8", "fortran_order": False, "shape": (count,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.write(bytes(8))
+            shutil.copyfileobj(ends, file)
+
+    def _digest(self, sizes: dict[str, int]) -> str:
+        """Stored runs hold it: each document's tokens and then its mask, and at last the bounds."""
+        with ExitStack() as opened:
+            files: dict[str, Any] = {
+                n: opened.enter_context((self._folder / n).open("rb")) for n in _FILES
+            }
+            if sizes[_DATED]:
+                return hashlib.file_digest(files[_DATED], "sha256").hexdigest()
+            if not sizes[_LEARNED]:
+                found = hashlib.file_digest(files[_TOKENS], "sha256")
+            else:
+                found = hashlib.sha256()
+                for start, end in pairwise(_offsets(files[_ENDS])):
+                    found.update(files[_TOKENS].read(4 * (end - start)))
+                    found.update(files[_LEARNED].read(end - start))
+            found.update(bytes(8))
+            files[_ENDS].seek(0)
+            return hashlib.file_digest(files[_ENDS], lambda: found).hexdigest()
 
 
-def _batches(rows: Rows, text_field: str) -> Iterator[list[tuple[str, Sample]]]:
-    batch: list[tuple[str, Sample]] = []
-    for where, row in rows:
-        batch.append((where, sample_of(row, text_field)))
-        # The parts of a long file are large, and go one by one.
-        if len(batch) == _ROWS_AT_ONCE or (isinstance(row, Passage) and not row.closes):
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+def _offsets(ends: Any) -> Iterator[int]:
+    yield 0
+    while block := ends.read(1 << 16):
+        yield from np.frombuffer(block, np.int64).tolist()
 
 
-def _encode_text(passage: Passage, tokenizer: Any) -> Encoded:
-    if passage.opens and passage.closes and not passage.text.strip():
-        return Encoded([])
-    ids = tokenizer(passage.text, add_special_tokens=passage.opens, verbose=False)["input_ids"]
-    if (end := tokenizer.eos_token_id) is not None:
-        ids = ids[: -1 if ids[-1:] == [end] else None] + [end] * passage.closes
-    return Encoded(ids, closes=passage.closes)
-
-
-def write_documents(encoded: Iterable[Encoded], folder: Path, *, mask_chats: bool) -> Documents:
-    """Store documents as they come, without those that have nothing to learn from."""
-    offsets, digest = array("q", [0]), hashlib.sha256()
-    position = largest = empty = 0
-    are_chats = False
-    with (folder / "tokens.bin").open("wb") as tokens, (folder / "learned.bin").open("wb") as mask:
-        for ids, learned, closes in encoded:
-            are_chats |= learned is not None
-            counted = learned if mask_chats else None
-            # Nothing predicts a document's first token.
-            teaches = len(ids) > 1 if counted is None else counted[1:].any()
-            if closes and position == offsets[-1] and not teaches:
-                empty += 1
-                continue
-            stored = np.asarray(ids, np.uint32)
-            for file, content in ((tokens, stored), (mask, counted)):
-                if content is not None:
-                    file.write(content.tobytes())
-                    digest.update(content.tobytes())
-            position, largest = position + len(ids), max(largest, int(stored.max(initial=0)))
-            if closes:
-                offsets.append(position)
-    np.save(folder / "offsets.npy", offsets)
-    digest.update(offsets)
-    return Documents(
-        folder=folder,
-        token_file=Path("tokens.bin"),
-        are_chats=are_chats,
-        masked=are_chats and mask_chats,
-        largest_token=largest,
-        empty=empty,
-        digest=digest.hexdigest(),
-    )
+def _one_line(place: str) -> str:
+    return place if place.isprintable() else ascii(place)[1:-1]

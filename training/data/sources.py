@@ -1,32 +1,37 @@
 """Prepare all that `data.*` names, before any rank starts."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from datetime import date
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from ...bridge.hf.hub import CONFIG
+from ...common import machine
 from ...common.errors import InputError
-from ...common.fingerprints import digest
+from ...common.fingerprints import Snapshot, digest, key
 from ...common.text import counted
 from ...profiles.settings import Profile
+from . import earlier
 from .batches import Part, Pool
 from .cache import cached, using_cache
 from .corpus import default_text
-from .documents import (
-    BadRows,
-    Documents,
-    Encoded,
-    encode,
-    write_documents,
-)
-from .files import HubDataset, files_of, is_hub, read_file
-from .indexed import describe_indexed
+from .documents import BadRows, Block, Documents, Tally, Writer
 from .packing import Sequences, pack
+from .reading.files import Files
+from .reading.folders import files_of, is_hub
+from .reading.forms import Form
+from .reading.hub import HubDataset
+from .reading.indexed import describe_indexed
+from .tokenizing.encoder import Encoder, Options
+from .tokenizing.workers import Source, tokenize
+from .vocabulary import Vocabulary
 
 # So short that the default run passes over it several times, and its loss visibly falls.
 _DEFAULT_CHARACTERS = 1100
@@ -43,27 +48,36 @@ class Counts(BaseModel):
     sequences: int
     cut: int
     empty: int
+    split: int = 0
 
     def __str__(self) -> str:
         counts = {"sample": self.samples, "token": self.tokens, "sequence": self.sequences}
         held = ", ".join(counted(count, noun) for noun, count in counts.items())
-        losses = {"cut to train.seq_len": self.cut, "left out with nothing to learn": self.empty}
-        return "; ".join(
-            [f"{self.source}: {held}", *(f"{n:,} {t}" for t, n in losses.items() if n)]
-        )
+        more = {"cut to train.seq_len": self.cut, "left out with nothing to learn": self.empty}
+        more["split into several samples, since the template rewrites earlier turns"] = self.split
+        return "; ".join([f"{self.source}: {held}", *(f"{n:,} {t}" for t, n in more.items() if n)])
 
 
 class Prepared(BaseModel):
-    """A job's data, tokenized and packed."""
+    """A job's data, tokenized and packed.
+
+    Attributes:
+        warnings: What the user should know of it.
+        day: The date that the chat template has written, if it writes one.
+        formerly: The names that format 1 gave to the tokens of the same files.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     training: list[Pool]
     validation: list[Pool]
     counts: list[Counts]
+    warnings: list[str] = []
+    day: date | None = None
+    formerly: list[str] | None = None
 
     def digest(self) -> str:
-        """Return what changes whenever the tokens to train on do."""
+        """Return what changes whenever the tokens to train on do, apart from their date."""
         return _digest(self.training)
 
     def held_out_digest(self) -> str:
@@ -72,34 +86,43 @@ class Prepared(BaseModel):
 
     def folders(self) -> list[Path]:
         """List the cache's entries that it reads."""
-        read = [part.sequences for pool in self.training + self.validation for part in pool.parts]
+        read = [part.sequences for part in parts_of([*self.training, *self.validation])]
         return sorted({entry.folder for each in read for entry in (each, each.documents)})
+
+    def stop_tokens(self) -> list[int]:
+        """List the tokens with which the model learns to end an answer."""
+        return sorted({t for p in parts_of(self.training) for t in p.sequences.documents.stops})
+
+    def is_what_became_of(self, stored: "Prepared") -> bool:
+        """Tell whether an earlier job of format 1 had its tokens from the same files."""
+        own = {part.sequences.documents.digest for part in parts_of(self.training)}
+        theirs = [part.sequences.documents for part in parts_of(stored.training)]
+        names = self.formerly or ()
+        is_same = all(found.folder.name in names or found.digest in own for found in theirs)
+        return stored.formerly is None and is_same and len(stored.counts) == len(self.counts)
+
+
+def parts_of(pools: Sequence[Pool]) -> list[Part]:
+    """List the parts of some pools, in the order of the files."""
+    return [part for pool in pools for part in pool.parts]
 
 
 def _digest(pools: Sequence[Pool]) -> str:
-    parts = [part for pool in pools for part in pool.parts]
-    stated = [(part.sequences.documents.digest, part.count) for part in parts]
+    found = [(part.sequences.documents, part.count) for part in parts_of(pools)]
+    stated = [(documents.digest, 0 if documents.is_dated else n) for documents, n in found]
     return hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
 
 
 @using_cache()
-def prepare_data(
-    profile: Profile, assets: Mapping[str, bytes], tokenizer: Callable[[], Any], vocabulary: int
-) -> Prepared:
-    """Check, tokenize and pack the data, or find that done.
-
-    Args:
-        profile: The settings.
-        assets: The tokenizer's files, by which its tokens are cached.
-        tokenizer: Loads the tokenizer, which takes seconds, or returns `None` if there is none.
-        vocabulary: How many tokens the model has.
+def prepare_data(profile: Profile, words: Vocabulary) -> Prepared:
+    """Check, tokenize and pack the data, or find that done. `words` learns where answers stop.
 
     Raises:
         InputError: Rows are bad, or do not fit the model. All are named.
     """
-    data, sources = profile.data, _Sources(profile, assets, cache(tokenizer), vocabulary)
+    data, sources = profile.data, _Sources(profile, words)
     training = [sources.open(path) for path in data.path or [None]]
-    held_out = [part for path in data.validation for part in sources.open(path)]
+    held_out = [part for path in data.validation for part in sources.open(path, validates=True)]
     if sources.problems:
         raise BadRows(sources.problems)
 
@@ -114,33 +137,51 @@ def prepare_data(
             parts[index] = Part(sequences=part.sequences, first=0, count=kept)
             held_out.append(Part(sequences=part.sequences, first=kept, count=part.count - kept))
     pools = [Pool(parts=p, weight=w) for p, w in zip(training, data.weights, strict=False)]
-    return Prepared(
+    documents = [part.sequences.documents for part in chain(*training, held_out)]
+    prepared = Prepared(
         training=pools or [Pool(parts=[*chain(*training)])],
         validation=[Pool(parts=held_out)] if held_out else [],
         counts=sources.counts,
+        warnings=[*dict.fromkeys([*_warnings(profile, documents), *sources.warnings])],
+        day=sources.options.day if any(found.is_dated for found in documents) else None,
+        formerly=sources.formerly,
     )
+    words.stop_at(prepared.stop_tokens())
+    return prepared
+
+
+def _warnings(profile: Profile, documents: Sequence[Documents]) -> Iterator[str]:
+    recipe = profile.train.recipe
+    if recipe != "pretrain" and not profile.data.path:
+        yield f"data.path is not set, so train.recipe={recipe} runs on a short demonstration text"
+    if recipe == "pretrain" and any(found.are_chats for found in documents):
+        yield "train.recipe=pretrain learns the prompts of chats too; sft learns only the answers"
+    for found in documents:
+        yield from found.warnings
 
 
 class _Sources:
     """Opens one source after another, and collects their counts and their bad rows."""
 
-    def __init__(
-        self,
-        profile: Profile,
-        assets: Mapping[str, bytes],
-        tokenizer: Callable[[], Any],
-        vocabulary: int,
-    ) -> None:
-        self._profile, self._tokenizer, self._vocabulary = profile, tokenizer, vocabulary
-        files = b"".join(content for name, content in sorted(assets.items()) if name != CONFIG)
-        self._tokenizer_digest = hashlib.sha256(files).hexdigest()
+    def __init__(self, profile: Profile, words: Vocabulary) -> None:
+        self._profile, self._words, data = profile, words, profile.data
+        self.options = Options(
+            Form.of(profile),
+            masks=profile.train.recipe != "pretrain",
+            stops=tuple(words.stop_tokens),
+            arguments=data.template_arguments,
+            may_drop=data.may_drop,
+            day=(data.date or date.today()) if words.asks_for_date else None,
+        )
         self.problems: list[str] = []
+        self.warnings: list[str] = []
+        self.formerly: list[str] = []
         self.counts: list[Counts] = []
 
-    def open(self, source: Path | None) -> list[Part]:
-        name = str(source or "the default text")
+    def open(self, source: Path | None, *, validates: bool = False) -> list[Part]:
+        name, length = str(source or "the default text"), self._profile.train.seq_len
         try:
-            packed = [self._pack(documents, name) for documents in self._documents(source)]
+            packed = [self._pack(found, name) for found in self._documents(source, validates)]
         except BadRows as error:
             self.problems += error.problems
             return []
@@ -151,78 +192,123 @@ class _Sources:
             sequences=sum(p.count for p in packed),
             cut=sum(p.cut for p in packed),
             empty=sum(p.empty for p in packed),
+            split=sum(p.documents.split for p in packed),
         )
         if not counts.sequences:
             raise InputError(
                 f"{name} has nothing to learn from, in {counted(counts.empty, 'sample')}",
                 "A text needs two tokens, and a chat an assistant's turn that begins within "
-                f"train.seq_len={self._profile.train.seq_len} tokens.",
+                f"train.seq_len={length} tokens.",
+            )
+        if long := counts.cut + counts.empty - sum(p.documents.empty for p in packed):
+            self.warnings.append(
+                f"train.seq_len={length} is too short for {counted(long, 'sample')} of {name}, "
+                "whose end is not learned"
             )
         self.counts.append(counts)
         return [Part(sequences=p, first=0, count=p.count) for p in packed if p.count]
 
-    def _documents(self, source: Path | None) -> list[Documents]:
+    def _documents(self, source: Path | None, validates: bool) -> list[Documents]:
         if source is None:
             text = default_text()[:_DEFAULT_CHARACTERS]
-            return [self._written((text, self._vocabulary), partial(self._default, text))]
+            return [self._cached((text, self._words.size), partial(self._default, text))]
         if is_hub(source):
             dataset = HubDataset.open(source)
-            return [self._written(dataset.version, lambda: self._encode(dataset.rows(), source))]
-        files = files_of(source)
-        found = [
-            cached(
-                Documents,
-                (index, digest([index, index.with_suffix(".bin")])),
-                partial(describe_indexed, index),
+            self.formerly.append(earlier.name_of(dataset.version, self._profile, self._words))
+            return [self._cached(dataset.version, partial(self._tokenized, dataset, source))]
+        listing = files_of(source, validates=validates)
+        if listing.left_out and not validates:
+            names = ", ".join(path.name for path in listing.left_out[:3])
+            self.warnings.append(
+                f"{counted(len(listing.left_out), 'file')} of a test or validation split in "
+                f"{source} are not trained on ({names}); data.validation takes them"
             )
-            for index in files
-            if index.suffix == ".idx"
-        ]
-        if readable := [file for file in files if file.suffix != ".idx"]:
-            rows = chain.from_iterable(map(read_file, readable))
-            key = (readable, digest(readable))
-            found.append(self._written(key, lambda: self._encode(rows, source)))
+        found: list[Documents] = []
+        for index in (file for file in listing.files if file.suffix == ".idx"):
+            pair = [index, index.with_suffix(".bin")]
+            build = _unless_changed(pair, partial(describe_indexed, index))
+            found.append(cached(Documents, (index, digest(pair)), build))
+        if readable := [file for file in listing.files if file.suffix != ".idx"]:
+            self.formerly.append(earlier.name_of_files(source, self._profile, self._words))
+            files = Files(readable, self.options.form.is_header)
+            build = _unless_changed(readable, partial(self._tokenized, files, source))
+            found.append(self._cached((readable, digest(readable)), build))
         return found
 
-    def _written(self, key: object, encoded: Callable[[], Iterable[Encoded]]) -> Documents:
-        mask_chats = self._profile.train.recipe != "pretrain"
-        return cached(
-            Documents,
-            (key, self._tokenizer_digest, self._profile.data.text_field, mask_chats),
-            lambda folder: write_documents(encoded(), folder, mask_chats=mask_chats),
-        )
+    def _cached(self, rows: object, build: Callable[[Path], Documents]) -> Documents:
+        return cached(Documents, (rows, self._words.digest, asdict(self.options), _code()), build)
 
-    def _default(self, text: str) -> list[Encoded]:
-        if tokenizer := self._tokenizer():
-            return [Encoded(tokenizer(text, verbose=False)["input_ids"])]
-        return [Encoded([byte % self._vocabulary for byte in text.encode()])]
+    def _default(self, text: str, folder: Path) -> Documents:
+        if tokenizer := self._words.tokenizer:
+            ids: Any = np.array(tokenizer(text, verbose=False)["input_ids"], np.uint32)
+        else:
+            ids = np.array([byte % self._words.size for byte in text.encode()], np.uint32)
+        tally = Tally(rows=1, largest=int(ids.max()))
+        with Writer(folder) as writer:
+            writer.add(
+                Block(ids.tobytes(), b"", np.array([len(ids)]), ["the default text"], b"", tally)
+            )
+            return writer.finish()
 
-    def _encode(self, rows: Any, source: Path) -> Iterable[Encoded]:
-        if not (tokenizer := self._tokenizer()):
+    def _tokenized(self, rows: Source, source: Path, folder: Path) -> Documents:
+        if not (tokenizer := self._words.tokenizer):
             raise InputError(
                 f"the model has no tokenizer to read {source} with",
                 "Add one to its folder, or give tokens as Megatron's .bin and .idx.",
             )
-        return encode(rows, tokenizer, self._profile.data.text_field)
+        return tokenize(rows, Encoder(tokenizer, self.options), folder, source.name)
 
     def _pack(self, documents: Documents, name: str) -> Sequences:
-        if documents.largest_token >= self._vocabulary:
-            raise InputError(
-                f"{name} has the token {documents.largest_token}, "
-                f"and the model knows {self._vocabulary} tokens",
-                "Tokenize it with this model's tokenizer.",
-            )
+        self._words.check_fits(documents.largest_token, name)
         train, packing = self._profile.train, self._profile.data.packing
         arrange = partial(pack, documents, length=train.seq_len, packing=packing, seed=train.seed)
-        return cached(Sequences, (documents.folder, arrange.keywords), arrange)
+        found = cached(
+            Sequences, (documents.folder.name, documents.digest, arrange.keywords), arrange
+        )
+        return found.model_copy(update={"documents": documents})
 
 
-def missing_sources(sources: Sequence[Path]) -> list[str]:
-    """Say which entries name no data, without reading any."""
-    problems: list[str] = []
-    for source in (source for source in sources if not is_hub(source)):
+def _unless_changed(
+    files: list[Path], build: Callable[[Path], Documents]
+) -> Callable[[Path], Documents]:
+    """Keep nothing that was made of files which have changed since now, not even to go on from."""
+    seen = Snapshot.of(files)
+
+    def checked(folder: Path) -> Documents:
         try:
-            files_of(source)
-        except InputError as error:
-            problems.append(f"{error.cause}. {error.remedy}")
-    return problems
+            return build(folder)
+        finally:
+            if seen != Snapshot.of(files):
+                shutil.rmtree(folder)
+            seen.check()
+
+    return checked
+
+
+@cache
+def _code() -> str:
+    """Digest the code that makes tokens: ours, and the libraries'."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    versions = machine.versions()
+    return key(digest(files), versions["transformers"], versions["tokenizers"])
+
+
+def data_problems(profile: Profile) -> Iterator[str]:
+    """Say what is wrong with `data.*`, without reading any data."""
+    data = profile.data
+    for validates, sources in enumerate((data.path, data.validation)):
+        for source in (source for source in sources if not is_hub(source)):
+            try:
+                files_of(source, validates=bool(validates))
+            except InputError as error:
+                yield f"{error.cause}. {error.remedy}"
+    if data.weights and len(data.weights) != len(data.path):
+        yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
+    if data.chat_template and not data.chat_template.expanduser().is_file():
+        yield f"data.chat_template: {data.chat_template} is not a file"
+    named = data.columns.model_dump(exclude_none=True).keys()
+    if (
+        len([form for form in ({"text"}, {"messages"}, {"prompt", "completion"}) if form & named])
+        > 1
+    ):
+        yield "data.columns names more than one of text, messages, and prompt with completion"

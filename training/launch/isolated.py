@@ -8,7 +8,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from typing import Any
 from ...common.atomic import is_full, write_file
 from ...common.errors import EnvironmentFailure, MegaferryError, blame, outage
 from ...common.extensions import hide_unusable
-from ..faults import TRAIL, Fault
+from ..faults import TRAIL, Fault, print_traceback
 from .process import PARENT_VARIABLE, die_with_parent
 
 _CALL, _RESULT, _LOG, _TRAIL = "call.pickle", "result.pickle", "output.log", "trail.log"
@@ -111,10 +110,10 @@ def _main(folder: Path) -> int:
     try:
         outcome, status = _taken(folder / _CALL)(), 0
     except Exception as error:
+        print_traceback()
         is_known = isinstance(error, MegaferryError) or outage(error)
         if not is_known and (folder / _TRAIL).stat().st_size:
-            raise  # It is the fault of the code that was entered last.
-        traceback.print_exc()
+            return 1  # It is the fault of the code that was entered last.
         outcome, status = blame(error, folder / _LOG), 1
     write_file(folder / _RESULT, pickle.dumps(outcome))
     return status

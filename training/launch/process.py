@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import socket
-import traceback
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from pathlib import Path
 from ...common.errors import EnvironmentFailure, InputError, MegaferryError, blame, outage
 from ...common.extensions import hide_unusable
 from ..events import Failed, Finished, Joined, emit
-from ..faults import described, has_run_plugins
+from ..faults import described, may_be_a_plugins, print_traceback
 
 LOG = "ranks.log"
 #: The file through which the ranks find each other. Without it, torchrun's store.
@@ -74,7 +73,7 @@ def as_rank(workspace: Path, *, needs_gpu: bool = False) -> Generator[int]:
         dist.destroy_process_group()
     except BaseException as error:  # torch's CheckpointException is not an Exception.
         # First, because the launcher ends all ranks as soon as it reads of a lasting failure.
-        traceback.print_exc()
+        print_traceback()
         emit(workspace, _failure(rank, error, workspace))
         raise SystemExit(1) from error
     emit(workspace, Finished(rank=rank))
@@ -112,7 +111,7 @@ def _failure(rank: int, error: BaseException, workspace: Path) -> Failed:
         known = error
     elif _is_passing(error) or isinstance(error, OSError | KeyboardInterrupt) or outage(error):
         known = outage(error) or EnvironmentFailure(repr(error))
-    elif has_run_plugins():
+    elif may_be_a_plugins(error):
         known = InputError(f"the plugins' model or data raised {described(error)}")
     else:
         known = blame(error, workspace / LOG)

@@ -5,6 +5,8 @@
 - `layout`: how the job is spread over ranks
 - `costs`: what a step takes
 - `overrides`: checking `megatron.*`
-- `start`: the weights and the tokenizer to start from, known again by their `digests`
+- `start`: random weights to start from
+- `digests`: knowing the model of a stored run again
+- `inspection`: what the data would teach
 - `schedule`: each step's learning rate
 """

@@ -8,7 +8,7 @@ from ...common.errors import InputError, listed
 from ...common.extensions import has_engine
 from ...profiles.section import Needs
 from ...profiles.settings import Profile, idle_settings
-from ..data.sources import missing_sources
+from ..data.sources import data_problems
 from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems, micro_batch
 from .overrides import override_problems
 
@@ -89,17 +89,13 @@ def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> I
 def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) -> Iterator[str]:
     """Say what is wrong with the settings, whatever the model and the backend, which lack these."""
     train, data = profile.train, profile.data
-    yield from missing_sources([*data.path, *data.validation])
+    yield from data_problems(profile)
     if train.min_lr > train.lr:
         yield f"train.min_lr={train.min_lr} exceeds train.lr={train.lr}"
     if train.adapts and (train.add_tokens or train.init == "random"):
         yield f"train.recipe={train.recipe} would freeze new embeddings or random weights"
     if train.recipe == "dora" and profile.lora.dropout:
         yield "lora.dropout is supported for train.recipe=lora alone"
-    if data.weights and len(data.weights) != len(data.path):
-        yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
-    if data.chat_template and not data.chat_template.expanduser().is_file():
-        yield f"data.chat_template: {data.chat_template} is not a file"
     machine = profile.machine
     if layout.ranks % machine.nodes:
         yield f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}"

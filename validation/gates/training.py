@@ -57,6 +57,7 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
             for score in report.scores
         ],
         layout=asdict(trained.layout),
+        samples=[*trained.samples],
     )
     commands = [command_of("train", trained.launch)] if trained.launch else []
     gates = _check_steps(trained, recheck_command) + _check_stragglers(trained, recheck_command)

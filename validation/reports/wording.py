@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from ...common.text import counted
+from ...training.data.preview import Shown
 from ..evidence import FailedCase, Figure, Gate, within
 
 #: What each gate asks, for a reader who meets it for the first time.
@@ -59,3 +61,10 @@ def place(case: FailedCase) -> str:
     """Say where a fault lies."""
     known = case.location.model_dump(exclude_none=True)
     return ", ".join(f"{name} {value}" for name, value in known.items())
+
+
+def sample(shown: Shown) -> str:
+    """Say where a sample is from, and how much of it there is."""
+    more = {"more are cut by train.seq_len": shown.left_out, "are not shown": shown.not_shown}
+    counts = "".join(f"; {count:,} {words}" for words, count in more.items() if count)
+    return f"{shown.source}, {counted(shown.tokens, 'token')}{counts}"

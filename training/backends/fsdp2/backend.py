@@ -12,14 +12,13 @@ from ....common.fingerprints import Snapshot, digest, key, sampled_digest, stamp
 from ....profiles.section import Needs
 from ....profiles.settings import Profile
 from ...data.sources import Prepared, prepare_data
+from ...data.vocabulary import Vocabulary
 from ...faults import ConfigFault
-from ...job import Job
+from ...job import DATA, DATASET_FILES, MODEL, MODEL_FILES, PLUGIN_CODE, Job
 from ...planning.checks import common_problems, with_seq_len
 from ...planning.digests import known_by
 from ...planning.layout import gpus_per_node, micro_batch
-from ...planning.start import Vocabulary
 from ..base import Backend, Inputs, Start, required
-from ..checkpoints import DATA, DATASET_FILES, MODEL, MODEL_FILES, PLUGIN_CODE
 from .code import code_digest
 
 if TYPE_CHECKING:
@@ -49,7 +48,9 @@ class Fsdp2(Backend):
         seen = Snapshot.of({*_model_files(folder, profile), *hub.assets(folder)})
         former = location.revision or stamp(filter(Path.is_file, folder.iterdir()))
         digests, files = (data.digest(), data.held_out_digest()), known_by(location, seen)[0]
-        return Start(location.name, location, profile, files, digests, (former, digests[0]), seen)
+        return Start(
+            location.name, location, profile, files, digests, (former, digests[0]), seen, data
+        )
 
     def _check_plugins(self, model: str | None, profile: Profile) -> Start:
         if model:
@@ -132,9 +133,8 @@ def _causal_job(start: Path, profile: Profile) -> tuple[Profile, Layout, Vocabul
         raise InputError(
             f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}", "Lower it."
         )
-    assets = {path.relative_to(start).as_posix(): path.read_bytes() for path in hub.assets(start)}
-    words = Vocabulary(assets, config.vocab_size, profile)
-    data = prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
+    words = Vocabulary(hub.read_assets(start), config.vocab_size, profile)
+    data = prepare_data(profile, words)
     return profile, layout, words, data
 
 

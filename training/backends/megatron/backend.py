@@ -12,13 +12,13 @@ from ....common.fingerprints import Snapshot, key, stamp
 from ....profiles.settings import Profile
 from ....profiles.stored import fingerprint
 from ...data.sources import Prepared, prepare_data
-from ...job import Job
+from ...data.vocabulary import Vocabulary
+from ...job import DATA, MODEL, MODEL_FILES, Job
 from ...planning.checks import check_training, with_defaults
 from ...planning.digests import checkpoint_digest, known_by, weights_digest
-from ...planning.start import RANDOM, Vocabulary
+from ...planning.start import RANDOM
 from ..adapters import adapted_modules
 from ..base import Backend, Inputs, Start, required
-from ..checkpoints import DATA, MODEL, MODEL_FILES
 
 if TYPE_CHECKING:
     from ...objectives.base import Objective
@@ -60,7 +60,7 @@ class Megatron(Backend):
         tokens = _tokens(target, profile)[1] if own else None
         digests = (tokens.digest(), tokens.held_out_digest()) if tokens else ()
         formerly = starts[1], tokens.digest() if tokens else ()
-        return Start(name, source, profile, starts[0], digests, formerly, seen)
+        return Start(name, source, profile, starts[0], digests, formerly, seen, tokens)
 
     @override
     def inputs(self, start: Path, profile: Profile) -> Inputs:
@@ -103,7 +103,7 @@ def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
     if profile.train.adapts:
         adapted_modules(target.config.plan(), profile.lora.targets)
     words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
-    return words, prepare_data(profile, words.assets, lambda: words.tokenizer, words.size)
+    return words, prepare_data(profile, words)
 
 
 def _would_discard(checkpoint: Path) -> InputError:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...common.errors import InputError
-from .documents import Documents
+from ....common.errors import InputError
+from ..documents import Documents
 
 _TOKENS_AT_ONCE = 1 << 24
 _INDEX_HEADER = struct.Struct("<9sQBQQ")

@@ -1,0 +1,117 @@
+"""Check and tokenize a batch of rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..documents import Block, Tally
+from ..reading.forms import Chat, Form
+from ..reading.rows import Passage
+from ..reading.schema import problems_in
+from .chats import ChatEncoder, Encoded, encode_plainly
+from .template import Refused, Template
+from .tokens import Tokens
+
+#: Rows, each after its place.
+type Batch = Sequence[tuple[str, object]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that decides the tokens, beside the rows and the tokenizer.
+
+    Attributes:
+        form: How rows are understood.
+        masks: Whether only a chat's answers are learned.
+        stops: The tokens at which the model's configs stop.
+        arguments: Variables for the chat template.
+        may_drop: What that is allowed not to write.
+        day: What it is told is today, if it asks.
+    """
+
+    form: Form
+    masks: bool
+    stops: tuple[int, ...] = ()
+    arguments: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    may_drop: tuple[str, ...] = ()
+    day: date | None = None
+
+
+class Encoder:
+    """Turns batches into blocks of documents."""
+
+    def __init__(self, tokenizer: Any, options: Options) -> None:
+        self._tokens, self._options = Tokens(tokenizer), options
+
+    @cached_property
+    def _chats(self) -> ChatEncoder | None:
+        """Only once there is a chat, since texts need no sound template."""
+        tokens, options = self._tokens, self._options
+        if not tokens.tokenizer.chat_template:
+            return None
+        template = Template(tokens, options.stops, options.arguments, options.day or date.today())
+        return ChatEncoder(tokens, template, options.may_drop)
+
+    def encode(self, batch: Batch) -> Block:
+        """Return the documents of a batch, and all that is wrong with its rows."""
+        samples = [self._options.form.sample_of(row) for _, row in batch]
+        bad, tally = problems_in(samples), Tally(rows=len(batch))
+        documents: list[tuple[str, Encoded]] = []
+        for index, ((where, _), sample) in enumerate(zip(batch, samples, strict=True)):
+            notes: set[str] = set()
+            if index not in bad:
+                tally.first_of.setdefault("chat" if isinstance(sample, Chat) else "text", where)
+                try:
+                    found = self._encode(sample, notes)
+                except Refused as error:
+                    bad[index], found = [str(error)], []
+                documents += [(where, document) for document in found]
+                tally.empty += not found
+                tally.split += len(found) > 1
+            tally.problems += [f"{where}: {problem}" for problem in bad.get(index, ())]
+            for note in sorted(notes):
+                tally.note(note, where)
+        dated = [ascii(s) for s in samples if self._options.day and isinstance(s, Chat)]
+        return self._block(documents, tally, "".join(dated).encode())
+
+    def _encode(self, sample: Any, notes: set[str]) -> list[Encoded]:
+        """Return the documents that have something to learn. Nothing predicts a first token."""
+        if isinstance(sample, Passage):
+            text, is_whole = self._text(sample), sample.opens and sample.closes
+            return [text] if not is_whole or (len(text.ids) > 1 and sample.text.strip()) else []
+        if self._chats:
+            found = self._chats.encode(sample, notes, masks=self._options.masks)
+        else:
+            found = [encode_plainly(sample, self._tokens)]
+        if not self._options.masks:
+            return [Encoded(chat.ids) for chat in found if len(chat.ids) > 1]
+        return [chat for chat in found if chat.learned is not None and chat.learned[1:].any()]
+
+    def _text(self, passage: Passage) -> Encoded:
+        tokens = self._tokens
+        ids = tokens.opened(passage.text) if passage.opens else tokens.plain(passage.text)
+        if tokens.eos is not None:
+            ids = ids[:-1] if len(ids) and ids[-1] == tokens.eos else ids
+            ids = np.append(ids, np.uint32(tokens.eos)) if passage.closes else ids
+        return Encoded(ids, closes=passage.closes)
+
+    def _block(self, documents: list[tuple[str, Encoded]], tally: Tally, dated: bytes) -> Block:
+        parts = [np.asarray(document.ids, np.uint32) for _, document in documents]
+        masks = [document.learned for _, document in documents if document.learned is not None]
+        ids, mask = (
+            np.concatenate([np.empty(0, np.uint32), *parts]),
+            np.concatenate([np.empty(0, bool), *masks]),
+        )
+        ends = np.cumsum([0, *map(len, parts)])[1:][[d.closes for _, d in documents]]
+        if len(mask) == len(ids):
+            tally.stops = {*np.unique(ids[mask & ~np.append(mask[1:], False)]).tolist()}
+        elif "chat" in tally.first_of and self._chats:
+            tally.stops = {*self._chats.answer_stop}
+        tally.stops &= self._tokens.added.keys()
+        tally.largest = int(ids.max(initial=0))
+        places = [where for where, document in documents if document.closes]
+        return Block(ids.tobytes(), mask.tobytes(), ends, places, dated, tally)

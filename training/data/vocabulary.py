@@ -1,0 +1,129 @@
+"""The config and tokenizer that the trained model is to have."""
+
+import hashlib
+import json
+import shlex
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from ...bridge.formats.files import parse_json
+from ...bridge.hf import hub
+from ...bridge.hf.source import config_bytes
+from ...common import limits
+from ...common.errors import InputError
+from ...profiles.settings import Profile
+from .corpus import load_tokenizer
+
+_GENERATION = "generation_config.json"
+_TEMPLATES = ("chat_template.", "additional_chat_templates/")
+
+
+class Vocabulary:
+    """A model's files, as the settings and the data change them.
+
+    Attributes:
+        assets: The files.
+        size: The rows of its embeddings.
+        added: The tokens whose embeddings start afresh.
+        digest: Changes with the tokenizer.
+    """
+
+    def __init__(self, assets: Mapping[str, bytes], size: int, profile: Profile) -> None:
+        self.assets, self.size = assets, size
+        self.added: list[int] = []
+        if profile.train.add_tokens or profile.data.chat_template:
+            self._change(profile)
+        files = (content for name, content in sorted(self.assets.items()) if name != hub.CONFIG)
+        self.digest = hashlib.sha256(b"".join(files)).hexdigest()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The tokenizer, or `None` if the model has none. Loading it takes seconds."""
+        with tempfile.TemporaryDirectory(prefix="tokenizer-") as folder:
+            for name, content in self.assets.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(content)
+            return load_tokenizer(Path(folder))
+
+    @property
+    def asks_for_date(self) -> bool:
+        """Whether a chat template may write today's date."""
+        names = ("tokenizer_config.json", *_TEMPLATES)
+        return any(b"strftime_now" in self.assets[n] for n in self.assets if n.startswith(names))
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The tokens at which transformers stops generating with this model."""
+        stated = self._entries(_GENERATION if _GENERATION in self.assets else hub.CONFIG)
+        stops: Any = stated.get("eos_token_id")
+        listed = cast("list[Any]", stops) if isinstance(stops, list) else [stops]
+        return [token for token in listed if type(token) is int]
+
+    def stop_at(self, tokens: Sequence[int]) -> None:
+        """Have the trained model stop at these tokens too."""
+        if not (new := [token for token in tokens if token not in self.stop_tokens]):
+            return
+        config = self._entries(hub.CONFIG)
+        start = {name: config[name] for name in ("bos_token_id", "pad_token_id") if name in config}
+        entries = self._entries(_GENERATION) or start
+        # With this mark, transformers would take the model's config for the truth.
+        entries.pop("_from_model_config", None)
+        entries["eos_token_id"] = [*self.stop_tokens, *new]
+        self.assets = {**self.assets, _GENERATION: config_bytes(entries)}
+
+    def check_fits(self, token: int, source: str) -> None:
+        """Refuse a token of the data for which the model has no embedding."""
+        if token < self.size:
+            return
+        if not (self.tokenizer and token < len(self.tokenizer)):
+            raise InputError(
+                f"{source} has the token {token}, and the model knows {self.size} tokens",
+                "Tokenize it with this model's tokenizer.",
+            )
+        text = self.tokenizer.convert_ids_to_tokens(token)
+        setting = shlex.quote(f"train.add_tokens={json.dumps([text], ensure_ascii=False)}")
+        raise InputError(
+            f"the tokenizer has {len(self.tokenizer):,} tokens and the model's embedding only "
+            f"{self.size:,} rows, and {source} needs the token {token}, {text}",
+            f"Add --set {setting}, which grows the embedding up to there. Adapters would leave "
+            "the new rows frozen, so that takes train.recipe=sft or pretrain.",
+        )
+
+    def _entries(self, name: str) -> dict[str, Any]:
+        return parse_json(self.assets.get(name, b"{}"), Path(name))
+
+    def _change(self, profile: Profile) -> None:
+        if not (tokenizer := self.tokenizer):
+            raise InputError(
+                "train.add_tokens and data.chat_template need a tokenizer, and the model has none",
+                "Add one to its folder.",
+            )
+        kept = dict(self.assets)
+        if template := profile.data.chat_template:
+            tokenizer.chat_template = _read_template(template.expanduser())
+            kept = {name: kept[name] for name in kept if not name.startswith(_TEMPLATES)}
+        known, named = tokenizer.get_vocab(), [*dict.fromkeys(profile.train.add_tokens)]
+        new = [token for token in named if token not in known]
+        tokenizer.add_tokens(new, special_tokens=True)
+        with tempfile.TemporaryDirectory(prefix="tokenizer-") as folder:
+            tokenizer.save_pretrained(folder)
+            files = hub.read_assets(Path(folder))
+        # Some models have spare rows already, and some tokenizers have tokens without any.
+        needed = max(tokenizer.convert_tokens_to_ids(named), default=0) + 1
+        self.added = sorted({*tokenizer.convert_tokens_to_ids(new), *range(self.size, needed)})
+        if needed > self.size:
+            self.size = needed
+            files[hub.CONFIG] = config_bytes(self._entries(hub.CONFIG) | {"vocab_size": needed})
+        self.assets = kept | files
+
+
+def _read_template(path: Path) -> str:
+    limits.TEMPLATE_BYTES.check(path.stat().st_size, path)
+    content = path.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8", "Save it as that.") from error
