@@ -124,10 +124,8 @@ def main() -> None:
                 own, other = (measure(side, location.folder, file) for side in ("ours", "peer"))
             assert own[1] == other[1], "both must make as many tokens"
             figures = (f"{seconds:.1f} s | {peak:,.0f} MiB" for seconds, _, peak in (own, other))
-            print(
-                f"| {rows:,} {kind} | {own[1]:,} | {' | '.join(figures)} | {other[0] / own[0]:.2f} |",
-                flush=True,
-            )
+            cells = (f"{rows:,} {kind}", f"{own[1]:,}", *figures, f"{other[0] / own[0]:.2f}")
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
