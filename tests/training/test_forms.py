@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from habits import AS_JSON, Prepared, bot, preparing, result, user
 from pyarrow import parquet
+from tokenizers import AddedToken, normalizers
 from workbench import write_lines
 
 from megaferry.profiles import InputError
@@ -190,9 +191,25 @@ def test_a_long_text_is_tokenized_in_parts_to_the_same_tokens(monkeypatch):
     expected = tokenizer(text)
     monkeypatch.setattr(tokens, "_WINDOW", 2000)
     monkeypatch.setattr(tokens, "_MARGIN", 200)
-    found = tokens.Tokens(tokenizer).located(text)
-    assert found.ids.tolist() == expected["input_ids"]
-    assert all(found.char_to_token(n) == expected.char_to_token(n) for n in range(0, len(text), 7))
+    assert tokens.Tokens(tokenizer).plain(text).tolist() == expected["input_ids"]
+
+
+@pytest.mark.parametrize("normalizer", [None, normalizers.Lowercase()])
+def test_a_prompts_end_is_found_whatever_tokens_were_added(normalizer):
+    tokenizer, generator = habits.tokenizer_of(), random.Random(0)
+    tokenizer.backend_tokenizer.normalizer = normalizer
+    odd = [AddedToken("the", single_word=True), AddedToken("<l>", lstrip=True, normalized=False)]
+    tokenizer.add_tokens([*odd, AddedToken("<r>", rstrip=True, normalized=False), "<end>s", "up"])
+    words = ["the", "other", " ", "\n", "<l>", "<r>", "<end>", "<end>s", "s", "UP", "up", "<go>"]
+    own, outcomes = tokens.Tokens(tokenizer), set()
+    for _ in range(60):
+        text = "".join(generator.choices(words, k=12))
+        whole, found = tokenizer(text)["input_ids"], tokens.Tokenized(own, text)
+        for end in range(len(text) + 1):
+            prompt = tokenizer(text[:end])["input_ids"]
+            outcomes.add(leads := whole[: len(prompt)] == prompt)
+            assert found.count_before(end) == (len(prompt) if leads else None), (text, end)
+    assert outcomes == {True, False}
 
 
 @pytest.fixture

@@ -13,11 +13,9 @@ from ..reading.messages import Message
 from ..reading.rows import NOT_UTF8, is_unicode
 from .coverage import Coverage, shortened
 from .template import Refused, Template
-from .tokens import Ids, Located, Tokens
-from .turns import Turn, Written, write
+from .tokens import Ids, Tokenized, Tokens
+from .turns import Written, write
 
-# A generation prompt has a special token among its last so many.
-_LONGEST_HEADER = 64
 _REMEDIES = {
     "reasoning": "Turn its thinking on with data.template_arguments, or give another template",
 }
@@ -89,14 +87,13 @@ class ChatEncoder:
         return replace(chat, messages=messages, learned=learned)
 
     def _tokenized(self, sample: Written) -> list[Encoded]:
-        found = self._tokens.located(sample.text)
-        ids, samples = found.ids, list[Encoded]()
-        learned, is_listed = np.zeros(len(ids), bool), False
+        found, samples = Tokenized(self._tokens, sample.text), list[Encoded]()
+        learned, is_listed = np.zeros(len(found.ids), bool), False
         for turn in sample.turns:
-            start = self._start_of(turn, sample.text, found, ids)
-            if start is not None and (last := found.char_to_token(turn.end - 1)) is not None:
-                learned[start : last + 1] = True
-                samples += [] if is_listed else [Encoded(ids, learned)]
+            start, end = found.count_before(turn.start), found.count_before(turn.end)
+            if start is not None and end is not None:
+                learned[start:end] = True
+                samples += [] if is_listed else [Encoded(found.ids, learned)]
                 is_listed = True
                 continue
             # A token would span the end of the prompt, which the model is never given so.
@@ -104,21 +101,6 @@ class ChatEncoder:
             whole = np.r_[prompt, self._tokens.continued(sample.text[turn.start : turn.end])]
             samples.append(Encoded(whole, np.arange(len(whole)) >= len(prompt)))
         return samples
-
-    def _start_of(self, turn: Turn, text: str, found: Located, ids: Ids) -> int | None:
-        """Return how many tokens a turn's prompt has, if the sample begins with exactly those.
-
-        Tokens never reach across an added one, so only the prompt's end is tokenized again.
-        """
-        places = map(found.char_to_token, range(turn.start - 1, -1, -1))
-        last = next((index for index in places if index is not None), 0)
-        nearby = range(last, max(-1, last - _LONGEST_HEADER), -1)
-        first = next((index for index in nearby if ids[index] in self._tokens.added), None)
-        if first is None:
-            first, header = 0, self._tokens.plain(text[: turn.start])
-        else:
-            header = self._tokens.short(text[found.token_to_chars(first)[0] : turn.start])
-        return first + len(header) if [*ids[first : first + len(header)]] == [*header] else None
 
 
 def _says_something(message: Message) -> bool:

@@ -217,9 +217,12 @@ class Template:
 
         try:
             text = self._tokens.tokenizer.get_chat_template(tools=[_TOOL] if has_tools else None)
-            return chat_template_utils._compile_jinja_template(text)  # pyright: ignore
+            template: Any = chat_template_utils._compile_jinja_template(text)  # pyright: ignore
         except (TemplateSyntaxError, ValueError, RecursionError) as error:
             raise InputError(f"the chat template is not usable: {error}", OTHER_TEMPLATE) from error
+        # Jinja copies them for each text, which is slow for the ChainMap that they come in.
+        template.globals = dict(template.globals)
+        return template
 
 
 def _with_parts(message: Message) -> Message:

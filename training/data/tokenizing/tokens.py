@@ -1,8 +1,9 @@
-"""A model's tokenizer: fast, in bounded memory, and knowing where in a text each token lies."""
+"""A model's tokenizer: fast, in bounded memory, and knowing where a prompt's tokens end."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -16,22 +17,8 @@ _WINDOW = 1 << 20
 _MARGIN = 1 << 13
 # A character for private use, with which no token begins or ends.
 _APART = "\uf8ff"
-
-
-class Located(Protocol):
-    """Tokens with their places, as `tokenizers` returns them."""
-
-    @property
-    def ids(self) -> Ids:
-        """The tokens."""
-        ...
-
-    def char_to_token(self, place: int, /) -> int | None:
-        """Return which of them holds a character."""
-
-    def token_to_chars(self, index: int, /) -> tuple[int, int]:
-        """Return where one begins and ends."""
-        ...
+# Up to this many characters, a text is likely to come again, as a turn's header does.
+_SHORT = 256
 
 
 class Tokens:
@@ -40,6 +27,7 @@ class Tokens:
     Attributes:
         added: The text of each token that is matched before any other, by its id.
         special: Those of them that are never a part of an answer.
+        is_anchor: For each id, whether it is an added token that stands wherever its text does.
         bos: The token that begins a text, and `eos` the one that ends it.
     """
 
@@ -55,6 +43,12 @@ class Tokens:
             self._core.no_truncation()
             self._core.no_padding()
         self.short = lru_cache(256)(self.plain)
+        self.is_anchor = np.zeros(max(added, default=0) + 2, bool)
+        may_change = not self._core or self._core.normalizer is not None
+        for index, token in added.items():
+            is_doubtful = token.single_word or (token.normalized and may_change)
+            # A token for what is unknown stands for other text too.
+            self.is_anchor[index] = not is_doubtful and index != tokenizer.unk_token_id
 
     @cached_property
     def _around(self) -> tuple[list[int], list[int]]:
@@ -71,7 +65,7 @@ class Tokens:
     def plain(self, text: str) -> Ids:
         """Tokenize a text as it is."""
         is_long = self._core and len(text) > 2 * _WINDOW
-        return self.located(text).ids if is_long else self._ids(text, special=False)
+        return self._in_windows(text) if is_long else self._ids(text, special=False)
 
     def opened(self, text: str) -> Array:
         """Tokenize the start of a document. It gets what the tokenizer adds, but `bos` once."""
@@ -83,32 +77,21 @@ class Tokens:
 
     def continued(self, text: str) -> Ids:
         """Tokenize a text as a model would write it after others, so without a leading space."""
-        found = self.located(_APART + text)
-        ids = found.ids
-        return ids[next(i for i in range(len(ids)) if found.token_to_chars(i)[1] > 1) :]
-
-    def located(self, text: str) -> Located:
-        """Tokenize a text as it is, and keep the tokens' places."""
-        if not self._core:
-            found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-            return _Places(np.array(found["input_ids"]), np.array(found["offset_mapping"]))
-        if len(text) <= 2 * _WINDOW:
-            return self._core.encode(text, add_special_tokens=False)
-        return self._in_windows(text)
+        ids, head = self.plain(_APART + text), self.short(_APART)
+        return ids[len(head) :] if [*ids[: len(head)]] == [*head] else self.plain(text)
 
     def _ids(self, text: str, *, special: bool) -> list[int]:
         if self._core:
             return self._core.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
 
-    def _in_windows(self, text: str) -> Located:
+    def _in_windows(self, text: str) -> Array:
         """Keep of each window what is far from its ends. Each begins where a token has begun."""
-        ids, places = list[Array](), list[Array]()
-        start = done = 0
+        ids, start, done = list[Array](), 0, 0
         while done < len(text):
             found = self._core.encode(text[start : start + _WINDOW], add_special_tokens=False)
-            spans = np.array(found.offsets, np.int32).reshape(-1, 2) + start
-            begins, end = spans[:, 0], start + _WINDOW
+            begins = np.array(found.offsets, np.int32).reshape(-1, 2)[:, 0] + start
+            end = start + _WINDOW
             first, last, following = np.searchsorted(
                 begins, [done, end - _MARGIN, end - 2 * _MARGIN]
             )
@@ -117,17 +100,30 @@ class Tokens:
             else:
                 start, done = int(begins[following]), int(begins[last])
             ids.append(np.array(found.ids[first:last], np.uint32))
-            places.append(spans[first:last])
-        return _Places(np.concatenate(ids), np.concatenate(places))
+        return np.concatenate(ids)
 
 
-class _Places:
-    def __init__(self, ids: Array, spans: Array) -> None:
-        self.ids, self._spans = ids, spans
+class Tokenized:
+    """A text and its tokens. Asking the tokenizer for their places would take a quarter longer."""
 
-    def char_to_token(self, place: int, /) -> int | None:
-        index = int(np.searchsorted(self._spans[:, 1], place, side="right"))
-        return index if index < len(self.ids) and self._spans[index, 0] <= place else None
+    def __init__(self, tokens: Tokens, text: str) -> None:
+        self._tokens, self._text = tokens, text
+        self.ids = np.asarray(tokens.plain(text), np.uint32)
+        # Of each anchor: where its text ends and begins, and which token it is.
+        self._anchors, end = [(0, 0, 0)], 0
+        places = np.flatnonzero(tokens.is_anchor.take(self.ids, mode="clip"))
+        for place, index in zip(places.tolist(), self.ids[places].tolist(), strict=True):
+            if (start := text.find(own := tokens.added[index], end)) < 0:
+                del self._anchors[1:]
+                break
+            self._anchors.append((end := start + len(own), start, place))
 
-    def token_to_chars(self, index: int, /) -> tuple[int, int]:
-        return int(self._spans[index, 0]), int(self._spans[index, 1])
+    def count_before(self, end: int) -> int | None:
+        """Return how many tokens the text up to `end` has, if these begin with exactly those.
+
+        No token reaches across an added one, so only what follows the last is tokenized again.
+        """
+        _, start, first = self._anchors[bisect_right(self._anchors, end, key=lambda a: a[0]) - 1]
+        tokenize = self._tokens.short if end - start < _SHORT else self._tokens.plain
+        last = [*tokenize(self._text[start:end])]
+        return first + len(last) if self.ids[first : first + len(last)].tolist() == last else None
