@@ -4,9 +4,10 @@ BIN := .venv/bin
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo .tools/bin/uv)
 INSTALLED := .venv/.installed
 MACHINE := build/gpu-machine
+FUZZ_SECONDS := 600
 HALVES = $(MAKE) --no-print-directory --keep-going --jobs=2 --output-sync test-jobs test-libraries
 
-.PHONY: run test test-jobs test-libraries test-full test-gpu gpu-bundle gpu-rehearsal lint format docs install
+.PHONY: run test test-jobs test-libraries test-full test-gpu gpu-bundle gpu-rehearsal fuzz lint format docs install
 
 run: install
 	$(BIN)/megaferry migrate HuggingFaceTB/SmolLM2-135M
@@ -43,6 +44,12 @@ $(MACHINE)/.installed: tests/bundle/machine.txt | $(INSTALLED)
 	$(UV) pip sync --quiet --python $(MACHINE) $<
 	$(UV) pip check --quiet --python $(MACHINE)
 	touch $@
+
+fuzz: install
+	$(UV) pip install --quiet --python .venv --target build/atheris atheris
+	for parser in pickle metadata zip safetensors idx; do \
+		PYTHONPATH=build/atheris $(BIN)/python tests/fuzzing/fuzz.py $$parser $(FUZZ_SECONDS) || exit; done
+	! find build/fuzzing -maxdepth 2 -type f | grep .
 
 lint: install
 	$(BIN)/ruff format --check .

@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 
 from megaferry.bridge.families import family_of
 from megaferry.bridge.families.registry import BUILT_IN
+from megaferry.common import limits
 from megaferry.profiles import Profile
 from megaferry.profiles.section import Needs
 from megaferry.profiles.settings import declarations
@@ -71,9 +72,16 @@ def families():
     )
 
 
+def stated_limits():
+    found = (limit for limit in vars(limits).values() if isinstance(limit, limits.Limit))
+    rows = ([limit.what, f"{limit.most:,}", limit.usual] for limit in found)
+    return _table(["What", "At most", "Usual"], *rows)
+
+
 def pages():
     """Yield each page with the text that it should have."""
-    for name, table in (("settings.md", settings()), ("families.md", families())):
+    tables = {"settings.md": settings(), "families.md": families(), "limits.md": stated_limits()}
+    for name, table in tables.items():
         before, _, _, after = _GENERATED.split((DOCS / name).read_text())
         yield DOCS / name, f"{before}<!-- make docs -->\n{table}<!-- end -->{after}"
 
