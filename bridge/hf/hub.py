@@ -3,9 +3,11 @@
 import logging
 import re
 from collections.abc import Collection, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,7 @@ _ASSETS = (
 )
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 _SECONDS = 20
+_DOWNLOADS = 8
 
 
 @dataclass(frozen=True)
@@ -144,11 +147,11 @@ def has_weights(folder: Path) -> bool:
 
 
 def _fetch(location: Location, names: Collection[str]) -> None:
+    # Where the Hub fails to list a folder, `snapshot_download` returns what is there as complete.
     if missing := [name for name in names if not (location.folder / name).exists()]:
-        with _asking_hub(location.name):
-            _hub().snapshot_download(
-                location.name, revision=location.revision, allow_patterns=missing
-            )
+        fetch = partial(_hub().hf_hub_download, location.name, revision=location.revision)
+        with _asking_hub(location.name), ThreadPoolExecutor(_DOWNLOADS) as pool:
+            list(pool.map(fetch, missing))
 
 
 def remote_headers(location: Location) -> dict[str, TensorInfo] | None:

@@ -25,18 +25,16 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(401, b"{}", {"X-Error-Code": "RepoNotFound"})
         if path.endswith("/revision/nightly"):
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        if "/tree/" in path:
-            listing = [
-                {"type": "file", "path": n, "size": len(b), "oid": etag(b)}
-                for n, b in files.items()
-            ]
-            return self.answer(200, json.dumps(listing).encode())
+        if "/tree/" in path:  # As some mirrors do.
+            return self.answer(403, b"{}")
         if path.startswith("/api/models/"):
             info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}
             return self.answer(200, json.dumps(info).encode())
         name = path.partition(f"/resolve/{COMMIT}/")[2]
         if name not in files:
             return self.answer(404, b"{}", {"X-Error-Code": "EntryNotFound"})
+        if name in self.server.failing:
+            return self.answer(500, b"{}")
         content = files[name]
         headers = {"ETag": etag(content), "X-Repo-Commit": COMMIT}
         if wanted := self.headers.get("Range"):
@@ -69,7 +67,7 @@ def hub(tmp_path, monkeypatch):
     model = add_tokenizer(save_tiny(tmp_path / "model"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in model.iterdir()}
-        server.needed, server.fetched = set(server.files), set()
+        server.needed, server.fetched, server.failing = set(server.files), set(), set()
         server.files |= dict.fromkeys(["pytorch_model.bin", "README.md", "onnx/config.json"], b"x")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -117,6 +115,12 @@ def test_model_that_cannot_be_had_gets_its_status_and_remedy(model, status, word
     ran.assert_refused(*words, status=status)
     assert not (tmp_path / "run").exists()
     assert not (tmp_path / "home").exists()
+
+
+def test_a_tokenizer_that_cannot_be_fetched_is_not_left_out(hub, tmp_path):
+    hub.failing.add("tokenizer.json")
+    megaferry("import", "org/model", tmp_path / "ckpt").assert_refused("cannot fetch", status=3)
+    assert not (tmp_path / "ckpt").exists()
 
 
 def test_no_network_is_the_environments_fault(hub, nobody, tmp_path):

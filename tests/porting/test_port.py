@@ -163,6 +163,17 @@ def test_a_failure_gives_exit_1_and_failed_cases_until_it_is_mended(text):
 
 
 @pytest.mark.slow
+def test_a_token_in_the_settings_is_in_no_file(text):
+    text.edit("source/data.py", "// self.window", "// self.window + 1")
+    token = "hf_" + "k" * 34
+    ran = megaferry("port", text.spec, "--out", text.out, "--set", f"model.extra.token={token}")
+    assert ran.status == 1, ran.stderr
+    assert "model.extra.token=" in (text.out / "next_actions.yaml").read_text()
+    assert [name for name, held in files_in(text.folder).items() if token.encode() in held] == []
+    assert token not in ran.stdout + ran.stderr
+
+
+@pytest.mark.slow
 def test_a_failure_goes_back_to_the_model_which_takes_its_next_adaptation(text):
     """A block's weight is used outside it, and dropout needs the ranks' own seeds."""
     outside = "x = functional.dropout(block(x), 0.1, self.training) * block.ln_1.weight"
