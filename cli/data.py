@@ -79,6 +79,6 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, str]]:
         "Packs": f"{packing['sequences']:,}, filled to {bar(packing['filled'])}",
         "Stops at": ", ".join(found["stop_tokens"]),
         "Validation": f"{counted(held_out['samples'], 'sample')}, of which {shared:,} "
-        "are trained on too" * bool(held_out["samples"]),
+        f"{'is' if shared == 1 else 'are'} trained on too" * bool(held_out["samples"]),
     }
     return [(name, text) for name, text in rows.items() if text]

@@ -98,6 +98,27 @@ def test_reasoning_is_learned_under_any_of_its_names(prepare):
     assert prepare(FIELDS, template=habits.LAST_THINKS).learned == THOUGHT
 
 
+@pytest.mark.parametrize("template", [habits.CHANNELS, habits.MOVES_SYSTEM])
+def test_inline_reasoning_gets_the_templates_own_marks(prepare, template):
+    assert prepare(INLINE, template=template).ids == prepare(FIELDS, template=template).ids
+
+
+@pytest.mark.parametrize("thought", ["Hm.", "Yes"])
+def test_reasoning_that_a_switch_in_the_question_drops_is_noticed(prepare, thought):
+    template = chatml("{{ m.thinking if '/no_think' not in messages[0].content }} {{ m.content }}")
+    chats = ([user(text), bot("Yes", thinking=thought)] for text in ("Hi", "Hi /no_think"))
+    with pytest.raises(InputError, match=r"jsonl:2: .* would drop the reasoning of message 2"):
+        prepare(*chats, template=template)
+
+
+def test_tools_may_be_given_among_the_templates_arguments(prepare):
+    tools = {"tools": [{"name": "find"}]}
+    expected = prepare({"messages": TURNS} | tools, template=AS_JSON).ids
+    assert prepare(TURNS, template=AS_JSON, data__template_arguments=tools).ids == expected
+    row = {"messages": TURNS, "chat_template_kwargs": tools}
+    assert prepare(row, template=AS_JSON).ids == expected
+
+
 def test_an_answer_of_weight_zero_is_only_read(prepare):
     found = prepare([user("Hi"), bot("Wrong.", weight=0), user("No!"), bot("Right.", weight=1)])
     assert (found.learned, "Wrong.<end>" in found.texts[0]) == (["Right.<end>"], True)
@@ -194,6 +215,7 @@ def test_a_templates_thinking_can_be_turned_on_for_all_rows_or_for_one(prepare):
         ),
         (PLAIN, {"messages": TURNS[:2], "tools": [{"name": "f"}]}, "Hello.<end>", "drops tools"),
         (PLAIN, [bot("Welcome."), *TURNS[:2]], "Hello.<end>", "opens a chat"),
+        (PLAIN, [user("So?"), bot(""), *TURNS[:2]], "Hello.<end>", "an answer is empty"),
         (PLAIN, [user("Hi"), bot("a</s>b")], "a</s>b<end>", "stop too early"),
         (habits.PROMPT_THINKS, TURNS[:2], "\n</think>\n\nHello.<end>", "has no reasoning"),
     ],
@@ -232,8 +254,9 @@ def test_bos_and_the_stop_token_stand_once_even_if_the_data_has_them(prepare):
     assert "the chat template does not" in prepare(TURNS, bos=True).warnings[0]
 
 
-def test_the_model_is_told_to_stop_where_it_has_learned_to(prepare):
-    found = prepare(CALLED, template=habits.CHANNELS)
+@pytest.mark.parametrize("recipe", ["sft", "pretrain"])
+def test_the_model_is_told_to_stop_where_it_has_learned_to(prepare, recipe):
+    found = prepare(CALLED, template=habits.CHANNELS, train__recipe=recipe)
     stops = json.loads(found.words.assets["generation_config.json"])["eos_token_id"]
     assert found.tokenizer.convert_ids_to_tokens(stops) == ["</s>", "<call>", "<return>"]
 

@@ -19,12 +19,13 @@ from ...common.checksums import Crc, is_intact, signed
 from ...common.errors import InputError, listed
 from ...common.text import counted, printable
 
-_TOKENS, _LEARNED, _PLACES, _ENDS, _DATED = _FILES = (
-    *("tokens.bin", "learned.bin", "places.txt"),
+_TOKENS, _LEARNED, _PLACES, _FOLLOWS, _ENDS, _DATED = _FILES = (
+    *("tokens.bin", "learned.bin", "places.txt", "follows.bin"),
     *("ends.bin", "dated.txt"),
 )
 _PROGRESS = "progress.json"
 _SECONDS_BETWEEN_SAVES = 2.0
+_MOST_UNUSED = 30
 
 
 class Documents(BaseModel):
@@ -39,6 +40,7 @@ class Documents(BaseModel):
         largest_token: To be held against the model's vocabulary.
         empty: How many rows were left out for having nothing to learn from.
         split: How many rows became several documents.
+        named: Which of `data.columns` some row has.
         stops: The tokens that end what is learned of a chat.
         warnings: What the user should know of the rows.
         is_dated: Whether the template has written a date into them.
@@ -56,6 +58,7 @@ class Documents(BaseModel):
     largest_token: int
     empty: int = 0
     split: int = 0
+    named: list[str] = []
     stops: list[int] = []
     warnings: list[str] = []
     is_dated: bool = False
@@ -72,6 +75,14 @@ class Documents(BaseModel):
     def learned(self) -> Array | None:
         """Map the mask, if there is one."""
         return np.memmap(self.folder / _LEARNED, bool, mode="r") if self.masked else None
+
+    def rows(self) -> Array | None:
+        """Number each document by the row that it came from. Megatron's files have no rows."""
+        if not (self.folder / _PLACES).exists():
+            return None
+        if not self.split:
+            return np.arange(len(self.offsets()) - 1)
+        return np.cumsum(~np.fromfile(self.folder / _FOLLOWS, bool)) - 1
 
     def place_of(self, index: int) -> str:
         """Return the file and the line that a document came from."""
@@ -99,6 +110,8 @@ class Tally(BaseModel):
 
     Attributes:
         first_of: The place of the first text, and of the first chat.
+        named: Which of `data.columns` they have.
+        unused: The fields that hold values and are not used.
         notes: What the user should know, each with the number of its rows and the first's place.
     """
 
@@ -108,6 +121,8 @@ class Tally(BaseModel):
     largest: int = 0
     stops: set[int] = set()
     first_of: dict[str, str] = {}
+    named: set[str] = set()
+    unused: set[str] = set()
     notes: dict[str, tuple[int, str]] = {}
     problems: list[str] = []
 
@@ -116,11 +131,25 @@ class Tally(BaseModel):
         before, first = self.notes.get(text, (0, printable(where)))
         self.notes[text] = before + count, first
 
+    def warnings(self) -> Iterator[str]:
+        """Put the notes and the unused fields in words."""
+        for text, (count, where) in self.notes.items():
+            yield f"{text} ({counted(count, 'row')}, from {where})"
+        if self.unused and self.first_of:
+            yield (
+                "these fields hold values and are not used: "
+                f"{', '.join(f'{name:.60}' for name in sorted(self.unused))} "
+                f"(in the rows from {min(self.first_of.values())}); "
+                "docs/data.md has the names that are, and data.columns takes others"
+            )
+
     def add(self, later: "Tally") -> None:
         """Count the rows that follow."""
         self.rows, self.empty = self.rows + later.rows, self.empty + later.empty
         self.split, self.largest = self.split + later.split, max(self.largest, later.largest)
         self.stops |= later.stops
+        self.named |= later.named
+        self.unused = {*sorted(self.unused | {*map(_one_line, later.unused)})[:_MOST_UNUSED]}
         self.first_of = {k: printable(where) for k, where in later.first_of.items()} | self.first_of
         self.problems += later.problems
         for text, (count, where) in later.notes.items():
@@ -136,6 +165,7 @@ class Block(NamedTuple):
         ends: After how many of these tokens each document ends. The last may go on.
         places: Where each came from.
         dated: The chats, if their tokens depend on the day.
+        follows: For chats, a byte for each document: whether it is of the same row as the last.
     """
 
     tokens: bytes
@@ -144,6 +174,7 @@ class Block(NamedTuple):
     places: list[str]
     dated: bytes
     tally: Tally
+    follows: bytes = b""
 
 
 class _Progress(BaseModel):
@@ -183,6 +214,7 @@ class Writer:
             _PLACES: "".join(f"{_one_line(place)}\n" for place in block.places).encode(),
             _ENDS: (block.ends + written[_TOKENS].size // 4).astype(np.int64).tobytes(),
             _DATED: block.dated,
+            _FOLLOWS: block.follows,
         }
         for name, content in contents.items():
             self._files[name].write(content)
@@ -216,11 +248,9 @@ class Writer:
             largest_token=tally.largest,
             empty=tally.empty,
             split=tally.split,
+            named=sorted(tally.named),
             stops=sorted(tally.stops),
-            warnings=[
-                f"{text} ({counted(count, 'row')}, from {where})"
-                for text, (count, where) in tally.notes.items()
-            ],
+            warnings=[*tally.warnings()],
             is_dated=bool(sizes[_DATED]),
             digest=self._digest(sizes),
         )

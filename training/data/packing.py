@@ -28,6 +28,8 @@ class Sequences(BaseModel):
         tokens: How many of their places are filled.
         cut: How many chats lost their end.
         empty: How many samples were left out for having nothing to learn from, once cut or before.
+        held_out: How many of the sequences, at the end, are for validation.
+        held_rows: How many rows those hold, if they were chosen before packing.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -39,10 +41,23 @@ class Sequences(BaseModel):
     tokens: int
     cut: int
     empty: int
+    held_out: int = 0
+    held_rows: int = 0
 
 
-def pack(documents: Documents, folder: Path, *, length: int, packing: bool, seed: int) -> Sequences:
-    """Decide which spans make up each sequence. Memory grows with documents, not with tokens."""
+def pack(
+    documents: Documents,
+    folder: Path,
+    *,
+    length: int,
+    packing: bool,
+    seed: int,
+    fraction: float = 0,
+) -> Sequences:
+    """Decide which spans make up each sequence. Memory grows with documents, not with tokens.
+
+    About `fraction` of them are for validation.
+    """
     offsets = documents.offsets()
     starts, sizes = offsets[:-1], np.diff(offsets) - 1
     kept, cut = sizes > 0, np.zeros(len(sizes), bool)
@@ -53,12 +68,24 @@ def pack(documents: Documents, folder: Path, *, length: int, packing: bool, seed
                 kept[chat] = learned[starts[chat] + 1 : starts[chat] + 1 + length].any()
     starts, sizes = starts[kept], sizes[kept]
 
-    if not len(sizes):
-        spans, bounds = np.empty((0, 2), np.int64), np.zeros(1, np.int64)
-    elif packing and documents.are_chats:
-        spans, bounds = _best_fit(starts, sizes, length, seed)
+    def arranged(chosen: Array | slice) -> tuple[Array, Array]:
+        if not len(sizes[chosen]):
+            return np.empty((0, 2), np.int64), np.zeros(1, np.int64)
+        if packing and documents.are_chats:
+            return _best_fit(starts[chosen], sizes[chosen], length, seed)
+        return _windows(starts[chosen], sizes[chosen], length, packing=packing)
+
+    rows = documents.rows() if fraction and len(sizes) else None
+    if rows is not None and _splits_by_row(documents, sizes, length, fraction, packing=packing):
+        among = np.random.default_rng(seed).permutation(np.unique(rows := rows[kept]))
+        held_rows = max(1, round(len(among) * fraction))
+        is_held = np.isin(rows, among[:held_rows])
+        (spans, bounds), (last, last_bounds) = arranged(~is_held), arranged(is_held)
+        spans, bounds = np.r_[spans, last], np.r_[bounds, last_bounds[1:] + len(spans)]
+        held_out = len(last_bounds) - 1
     else:
-        spans, bounds = _windows(starts, sizes, length, packing=packing)
+        (spans, bounds), held_rows = arranged(slice(None)), 0
+        held_out = max(1, round((len(bounds) - 1) * fraction)) if fraction else 0
     np.save(folder / "spans.npy", spans)
     np.save(folder / "bounds.npy", bounds)
     return Sequences(
@@ -69,7 +96,20 @@ def pack(documents: Documents, folder: Path, *, length: int, packing: bool, seed
         tokens=int(sizes.sum()),
         cut=int((cut & kept).sum()),
         empty=documents.empty + int((~kept).sum()),
+        held_out=held_out,
+        held_rows=held_rows,
     )
+
+
+def _splits_by_row(
+    documents: Documents, sizes: Array, length: int, fraction: float, *, packing: bool
+) -> bool:
+    """Tell whether to choose rows for validation, and not simply the last sequences."""
+    if documents.are_chats:
+        # Packed, those hold whole rows at random already, and stored runs go on with the same.
+        return bool(documents.split) or not packing
+    # A book among few texts would be far more than its share.
+    return bool(sizes.max() <= max(length, fraction * sizes.sum()))
 
 
 def _windows(starts: Array, sizes: Array, length: int, *, packing: bool) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict
 from ...common import machine
 from ...common.errors import InputError
 from ...common.fingerprints import Snapshot, digest, key
-from ...common.text import counted
+from ...common.text import counted, printable
 from ...profiles.settings import Profile
 from . import earlier
 from .batches import Part, Pool
@@ -108,8 +108,11 @@ def parts_of(pools: Sequence[Pool]) -> list[Part]:
 
 
 def _digest(pools: Sequence[Pool]) -> str:
-    found = [(part.sequences.documents, part.count) for part in parts_of(pools)]
-    stated = [(documents.digest, 0 if documents.is_dated else n) for documents, n in found]
+    def of(part: Part) -> tuple[str | int, ...]:
+        documents, rows = part.sequences.documents, part.sequences.held_rows
+        return documents.digest, 0 if documents.is_dated else part.count, *[rows] * bool(rows)
+
+    stated = [*map(of, parts_of(pools))]
     return hashlib.sha256(repr(stated).encode()).hexdigest()[:16]
 
 
@@ -125,13 +128,15 @@ def prepare_data(profile: Profile, words: Vocabulary) -> Prepared:
     held_out = [part for path in data.validation for part in sources.open(path, validates=True)]
     if sources.problems:
         raise BadRows(sources.problems)
+    sources.check_columns()
 
     for parts in training if data.validation_fraction else ():
         for index, part in enumerate(parts):
-            kept = part.count - max(1, round(part.count * data.validation_fraction))
+            kept = part.count - part.sequences.held_out
             if kept < 1:
                 raise InputError(
-                    f"data.validation_fraction leaves none of {part.count} sequences to train on",
+                    "data.validation_fraction leaves none of "
+                    f"{counted(part.sequences.samples, 'sample')} to train on",
                     "Lower it or train.seq_len, or give data.validation instead.",
                 )
             parts[index] = Part(sequences=part.sequences, first=0, count=kept)
@@ -177,11 +182,23 @@ class _Sources:
         self.warnings: list[str] = []
         self.formerly: list[str] = []
         self.counts: list[Counts] = []
+        self._read: list[Documents] = []
+
+    def check_columns(self) -> None:
+        """Refuse a column of `data.columns` that no row has, as when it is misspelt."""
+        found = {name for documents in self._read for name in documents.named}
+        for ours, theirs in self.options.form.columns.items():
+            if self._read and ours not in found:
+                raise InputError(
+                    f"data.columns.{ours} is {theirs}, and no row has that column",
+                    "Correct its spelling, or leave the setting out.",
+                )
 
     def open(self, source: Path | None, *, validates: bool = False) -> list[Part]:
         name, length = str(source or "the default text"), self._profile.train.seq_len
         try:
-            packed = [self._pack(found, name) for found in self._documents(source, validates)]
+            read = self._documents(source, validates)
+            packed = [self._pack(found, name, validates=validates) for found in read]
         except BadRows as error:
             self.problems += error.problems
             return []
@@ -194,13 +211,16 @@ class _Sources:
             empty=sum(p.empty for p in packed),
             split=sum(p.documents.split for p in packed),
         )
+        long = counts.cut + counts.empty - sum(p.documents.empty for p in packed)
         if not counts.sequences:
             raise InputError(
                 f"{name} has nothing to learn from, in {counted(counts.empty, 'sample')}",
-                "A text needs two tokens, and a chat an assistant's turn that begins within "
-                f"train.seq_len={length} tokens.",
+                f"No answer begins within train.seq_len={length} tokens. Raise that."
+                if long
+                else "A text needs two tokens, and a chat an assistant's answer that is not empty "
+                "and has neither the weight 0 nor the label false.",
             )
-        if long := counts.cut + counts.empty - sum(p.documents.empty for p in packed):
+        if long:
             self.warnings.append(
                 f"train.seq_len={length} is too short for {counted(long, 'sample')} of {name}, "
                 "whose end is not learned"
@@ -215,13 +235,21 @@ class _Sources:
         if is_hub(source):
             dataset = HubDataset.open(source)
             self.formerly.append(earlier.name_of(dataset.version, self._profile, self._words))
-            return [self._cached(dataset.version, partial(self._tokenized, dataset, source))]
+            build = partial(self._tokenized, dataset, source)
+            self._read.append(self._cached(dataset.version, build))
+            return self._read[-1:]
         listing = files_of(source, validates=validates)
         if listing.left_out and not validates:
-            names = ", ".join(path.name for path in listing.left_out[:3])
             self.warnings.append(
                 f"{counted(len(listing.left_out), 'file')} of a test or validation split in "
-                f"{source} are not trained on ({names}); data.validation takes them"
+                f"{source} {_are(listing.left_out)} not trained on ({_first(listing.left_out)}); "
+                "data.validation takes such files"
+            )
+        if listing.unread:
+            self.warnings.append(
+                f"{counted(len(listing.unread), 'path')} in {source} {_are(listing.unread)} not "
+                f"read ({_first(listing.unread)}); to train on one, name it in data.path, "
+                "in a format of docs/data.md"
             )
         found: list[Documents] = []
         for index in (file for file in listing.files if file.suffix == ".idx"):
@@ -233,6 +261,7 @@ class _Sources:
             files = Files(readable, self.options.form.is_header)
             build = _unless_changed(readable, partial(self._tokenized, files, source))
             found.append(self._cached((readable, digest(readable)), build))
+            self._read.append(found[-1])
         return found
 
     def _cached(self, rows: object, build: Callable[[Path], Documents]) -> Documents:
@@ -258,14 +287,30 @@ class _Sources:
             )
         return tokenize(rows, Encoder(tokenizer, self.options), folder, source.name)
 
-    def _pack(self, documents: Documents, name: str) -> Sequences:
+    def _pack(self, documents: Documents, name: str, *, validates: bool) -> Sequences:
         self._words.check_fits(documents.largest_token, name)
         train, packing = self._profile.train, self._profile.data.packing
-        arrange = partial(pack, documents, length=train.seq_len, packing=packing, seed=train.seed)
+        fraction = 0.0 if validates else self._profile.data.validation_fraction
+        arrange = partial(
+            pack,
+            documents,
+            length=train.seq_len,
+            packing=packing,
+            seed=train.seed,
+            fraction=fraction,
+        )
         found = cached(
             Sequences, (documents.folder.name, documents.digest, arrange.keywords), arrange
         )
         return found.model_copy(update={"documents": documents})
+
+
+def _are(paths: Sequence[Path]) -> str:
+    return "is" if len(paths) == 1 else "are"
+
+
+def _first(paths: Sequence[Path]) -> str:
+    return ", ".join(printable(path.name) for path in paths[:3]) + ", ..." * (len(paths) > 3)
 
 
 def _unless_changed(

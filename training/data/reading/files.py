@@ -1,20 +1,18 @@
 """Read the rows of data files, one at a time and each with its place."""
 
-# pyarrow is untyped.
-# pyright: reportUnknownMemberType=false
-
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, TextIO
 
 from ....common import limits
 from ....common.errors import outage
+from .arrow import read_arrow
 from .rows import (
     NOT_UTF8,
     JsonLine,
@@ -25,12 +23,11 @@ from .rows import (
     is_unicode,
     lines_of,
     past,
-    without_nulls,
 )
 from .tables import IsHeader, read_table
 
-_TEXTS, _TABLES, _ARROWS = (".txt", ".text", ".md"), (".csv", ".tsv"), (".parquet", ".arrow")
-FORMATS = (*_TEXTS, ".jsonl", ".ndjson", ".json", *_TABLES, *_ARROWS)
+TEXTS, _TABLES, _ARROWS = (".txt", ".text", ".md"), (".csv", ".tsv"), (".parquet", ".arrow")
+FORMATS = (*TEXTS, ".jsonl", ".ndjson", ".json", *_TABLES, *_ARROWS)
 _BLOCK_CHARACTERS = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 # The start of a list of rows, or of a row that is spread over lines.
@@ -71,13 +68,13 @@ class Files:
     def _rows(self, path: Path, file: Any) -> Rows:
         kind = format_of(path)
         if kind in _ARROWS:
-            return _arrow(path, file)
+            return read_arrow(path, file, is_parquet=kind == ".parquet")
         file = gzip.open(file) if path.suffix.lower() == ".gz" else file  # noqa: SIM115
         start = file.peek(1024)[:1024]
         # Bad bytes are let through, for the schema to name the lines that hold them.
         encoding = json.detect_encoding(start)
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-        if kind in _TEXTS:
+        if kind in TEXTS:
             return _text(path, text)
         if kind in _TABLES:
             return read_table(path, text, self._is_header, prefers_tabs=kind == ".tsv")
@@ -139,31 +136,3 @@ def _json(path: Path, file: TextIO) -> Rows:
             return
         yield f"{path}:{line}", JsonLine(text[start:end])
         line, start = line + text.count("\n", start, end), end
-
-
-def _arrow(path: Path, file: BinaryIO) -> Rows:
-    """Read Parquet, or the Arrow stream that `datasets` saves."""
-    from pyarrow import ipc
-
-    batches: Any = _parquet(file) if format_of(path) == ".parquet" else ipc.open_stream(file)
-    number = 0
-    for batch in batches:
-        if isinstance(batch, Unreadable):
-            yield f"{path}, row {number + 1} or one after it", batch
-            return
-        for row in batch.to_pylist(maps_as_pydicts="strict"):
-            number += 1
-            yield f"{path}, row {number}", without_nulls(row)
-
-
-def _parquet(file: BinaryIO) -> Iterator[Any]:
-    from pyarrow import parquet
-
-    reader: Any = parquet.ParquetFile(file, buffer_size=_BLOCK_CHARACTERS, pre_buffer=False)
-    for index in range(reader.num_row_groups):
-        group = reader.metadata.row_group(index)
-        row_bytes = 1 + group.total_byte_size // max(1, group.num_rows)
-        if row_bytes > 4 * limits.ROW_CHARACTERS.most:
-            yield past(limits.ROW_CHARACTERS)
-        rows = min(256, 1 + _BLOCK_CHARACTERS // row_bytes)
-        yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)

@@ -4,10 +4,12 @@ What cannot be understood raises `ValueError`, whose message is shown as the rea
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, cast
 
 from ....common import limits
+from .rows import has_value
 
 type Message = dict[str, Any]
 
@@ -17,6 +19,13 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"} | dict.from
     ("observation", "function", "ipython", "tool_response"), "tool"
 )
 _CALLING_ROLES = ("function_call", "tool_call")
+OPEN, CLOSE = "<think>", "</think>"
+_INLINE = re.compile(rf"(?s)\s*{OPEN}(.*?){CLOSE}\s*")
+#: The names under which a message says whether it is to be learned.
+_WEIGHTS = ("weight", "loss", "loss_mask", "train", "training")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = {"name", "function", "type", "id", "call_id", "index"}
+_REPR = re.compile(r"\s*[\[{][\s\[{]*'")
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -29,6 +38,11 @@ def parsed(value: Any, name: str) -> Any:
     except RecursionError:
         found, is_deep = None, True
     except json.JSONDecodeError as error:
+        if _REPR.match(value):
+            raise ValueError(
+                f"{name} is Python's repr, as pandas writes it, and not JSON. "
+                "Apply json.dumps to it, or save the rows as JSON Lines"
+            ) from error
         raise ValueError(f"{name} is not JSON: {error.msg}") from error
     if is_deep:
         raise ValueError(f"{name} has too many {limits.NESTING.problem(limits.NESTING.most + 1)}")
@@ -55,10 +69,41 @@ def messages_of(value: Any, name: str) -> list[Message]:
         # ShareGPT gives what is said with a call, and each further call, a turn of its own.
         is_call = turn.get("role", turn.get("from")) in _CALLING_ROLES
         if is_call and found and found[-1]["role"] == "assistant":
-            found[-1]["tool_calls"] = found[-1].get("tool_calls", []) + message["tool_calls"]
+            found[-1] = _merged(found[-1], message)
         else:
             found.append(message)
     return found
+
+
+def with_reasoning(message: Message, *thoughts: Any) -> Message:
+    """Return a message with its reasoning under each name, from these or its own `<think>`."""
+    content = message["content"]
+    if isinstance(content, str) and (inline := _INLINE.match(content)):
+        message = message | {"content": content[inline.end() :]}
+        thoughts = (*thoughts, inline[1].strip())
+    distinct: dict[str, str] = {}
+    for thought in filter(None, (message.get(REASONING[0]), *thoughts)):
+        if not isinstance(thought, str):
+            raise ValueError(f"a message's reasoning is {thought!r:.40}, which is not a string")
+        bare = thought.strip().removeprefix(OPEN).removesuffix(CLOSE).strip()
+        distinct.setdefault(bare, thought if bare == thought.strip() else bare)
+    distinct.pop("", None)
+    if len(distinct) > 1:
+        raise ValueError("a message has two different reasonings")
+    return message | dict.fromkeys(REASONING, *distinct.values()) if distinct else message
+
+
+def _merged(said: Message, call: Message) -> Message:
+    if said.get("weight", 1) != call.get("weight", 1):
+        raise ValueError(
+            "a function_call and the answer before it are one turn, with different weights. "
+            "Give both the same"
+        )
+    if REASONING[0] in call:
+        said = with_reasoning(said)
+        thoughts = dict.fromkeys(m[REASONING[0]] for m in (said, call) if REASONING[0] in m)
+        said |= dict.fromkeys(REASONING, "\n\n".join(thoughts))
+    return call | said | {"tool_calls": said.get("tool_calls", []) + call["tool_calls"]}
 
 
 def _message(turn: Message) -> Message:
@@ -68,7 +113,13 @@ def _message(turn: Message) -> Message:
     if not rest and type(content) is str and role not in _CALLING_ROLES:
         return {"role": _ROLES.get(role, role), "content": content}
 
-    calls = [*_calls(rest.pop("tool_calls", None) or rest.pop("function_call", None))]
+    rest = {key: value for key, value in rest.items() if has_value(value)}
+    named = next(
+        (name for name in ("tool_calls", "toolcalls", "function_call") if name in rest), ""
+    )
+    calls = [*_calls(rest.pop(named, None))]
+    if not content and "refusal" in rest:
+        content = rest.pop("refusal")
     if role in _CALLING_ROLES:
         role, calls, content = "assistant", [*_calls(content)], ""
         if not calls:
@@ -79,13 +130,15 @@ def _message(turn: Message) -> Message:
     elif isinstance(content, list):
         content, inner = _joined(cast("list[Any]", content))
         thoughts.append(inner)
-    if len(distinct := [*dict.fromkeys(str(thought) for thought in thoughts if thought)]) > 1:
-        raise ValueError("a message has two different reasonings")
-    if content is None and (calls or distinct):
+    if content is None and (calls or any(thoughts)):
         content = ""
     more: Message = {"tool_calls": calls} if calls else {}
-    more |= dict.fromkeys(REASONING, distinct[0]) if distinct else {}
-    return {"role": role, "content": content, **rest, **more}
+    if weights := [rest.pop(name) for name in _WEIGHTS if name in rest]:
+        for weight in (weight for weight in weights if weight not in (0, 1)):
+            raise ValueError(f"a message has the weight {weight!r:.20}, which is neither 0 nor 1")
+        more["weight"] = min(weights)
+    message = {"role": role, "content": content, **rest, **more}
+    return with_reasoning(message, *thoughts) if any(thoughts) else message
 
 
 def _are_parts(content: Any) -> bool:
@@ -116,9 +169,15 @@ def _calls(value: Any) -> Iterator[Message]:
         function: Any = parsed(call.get("function", call), "a tool call")
         if not (type(function) is dict and type(name := cast("Any", function).get("name")) is str):
             raise ValueError(f"a tool call has no name: {call!r:.60}")
-        stated = cast("Message", function)
-        arguments: Any = stated.get("arguments", stated.get("parameters")) or {}
+        stated = {k: v for k, v in (call | cast("Message", function)).items() if v is not None}
+        found = [stated[key] for key in _ARGUMENTS if key in stated]
+        if not found and (unknown := ", ".join(sorted(stated.keys() - _CALL_KEYS))):
+            raise ValueError(
+                f"the call of {name} has no arguments, but {unknown:.60}. "
+                "Put them under arguments, which is {} if there are none"
+            )
+        arguments: Any = next((value for value in found if value), "{}")
         if type(arguments := parsed(arguments, f"the arguments' text for {name}")) is not dict:
             raise ValueError(f"the arguments for {name} are not a JSON object")
-        own = {k: v for k, v in call.items() if k not in ("name", "arguments", "parameters")}
+        own = {k: v for k, v in call.items() if k not in ("name", *_ARGUMENTS)}
         yield {**own, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -10,12 +10,20 @@ from ....common import limits
 from ....common.limits import Limit
 
 _NOT_UNICODE = re.compile("[\0\ud800-\udfff]")
-NOT_UTF8 = "is not UTF-8. Save the file as that (in a spreadsheet, as CSV UTF-8)"
+NOT_UTF8 = "is not UTF-8, or has a NUL byte. Save it as UTF-8 (in a spreadsheet, as CSV UTF-8)"
+NOT_TEXT = r"holds \u0000, or half of a character such as the \ud83d of a cut emoji. Remove it"
 
 
 @dataclass(frozen=True)
 class Unreadable:
     """Stands for a row that cannot be parsed."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Stands for a row that asks not to be learned."""
 
     reason: str
 
@@ -35,6 +43,9 @@ class JsonLine(str):
 
 class Cells(dict[str, Any]):
     """A row of a table, which cannot tell an empty text from a missing one."""
+
+    #: What the user should know of its table.
+    note = ""
 
 
 #: Where a row stands, and what it holds.
@@ -63,6 +74,11 @@ def past(limit: Limit) -> Unreadable:
 def is_unicode(text: str) -> bool:
     """Tell whether a text is free of undecodable bytes, and of the NULs of unmarked UTF-16."""
     return "\0" not in text if text.isascii() else not _NOT_UNICODE.search(text)
+
+
+def has_value(value: object) -> bool:
+    """Tell whether a field says something, as 0 and false do."""
+    return value not in (None, "", [], {})
 
 
 def without_nulls(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ....common import limits
 from .forms import Chat, Sample
-from .rows import NOT_UTF8, Passage, Unreadable, is_unicode, past
+from .rows import NOT_TEXT, Passage, Skipped, Unreadable, is_unicode, past
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _COLUMNS = ("sample", "unreadable", "role", "content")
@@ -30,7 +30,7 @@ def schema() -> Any:
     roles = f"the role {{}} is none of {', '.join(ROLES)}"
     content = [
         check(lambda text: isinstance(text, str), "the text is {!r:.40}, which is not a string"),
-        of_texts(is_unicode, NOT_UTF8),
+        of_texts(is_unicode, NOT_TEXT),
         of_texts(
             lambda t: len(t) <= limits.ROW_CHARACTERS.most, past(limits.ROW_CHARACTERS).reason
         ),
@@ -54,6 +54,8 @@ def problems_in(samples: Sequence[Sample]) -> dict[int, list[str]]:
         match sample:
             case Unreadable(reason):
                 turns.append((place, reason, "user", ""))
+            case Skipped():
+                turns.append((place, "", "user", ""))
             case Passage(text):
                 turns.append((place, "", "user", text))
             case Chat(messages):

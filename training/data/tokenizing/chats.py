@@ -1,6 +1,6 @@
 """Tokenize a chat into samples, and mark the tokens that are learned."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ import numpy as np
 from ....bridge.tensors import Array
 from ....common.errors import InputError
 from ..reading.forms import Chat
-from ..reading.messages import Message
-from ..reading.rows import NOT_UTF8, is_unicode
-from .coverage import Coverage, shortened
+from ..reading.messages import CLOSE, REASONING, Message, with_reasoning
+from ..reading.rows import NOT_TEXT, is_unicode
+from .coverage import Coverage, Loss, shortened
 from .template import Refused, Template
 from .tokens import Ids, Tokenized, Tokens
 from .turns import Written, write
@@ -43,11 +43,20 @@ class ChatEncoder:
         self._coverage, self._may_drop = Coverage(template), {*may_drop, "tools"}
         self._oddities = template.check()
         self._bos = tokens.tokenizer.bos_token
-        #: The token that ends an answer.
-        self.answer_stop = [int(tokens.plain(template.answer_ending.stop)[-1])]
 
-    def encode(self, chat: Chat, notes: set[str], *, masks: bool) -> list[Encoded]:
+    def stops_of(self, chats: Iterable[Chat]) -> set[int]:
+        """Return the tokens that end the assistant's turns in some chats."""
+        endings = [self._template.answer_ending]
+        if any("tool_calls" in message for chat in chats for message in chat.messages):
+            endings.append(self._template.call_ending)
+        return {int(self._tokens.plain(ending.stop)[-1]) for ending in endings}
+
+    def encode(
+        self, chat: Chat, notes: set[str], unused: set[str], *, masks: bool
+    ) -> list[Encoded]:
         """Return a chat's samples, and add to `notes` what the user should know of them.
+
+        `unused` gets the fields of its messages that the template does not read.
 
         Raises:
             Refused: The template cannot write it, or would drop a part of it.
@@ -55,16 +64,13 @@ class ChatEncoder:
         chat = self._tidied(chat, notes)
         samples = write(self._template.adapted(chat), self._template, notes)
         if not all(is_unicode(sample.text) for sample in samples):
-            raise Refused(NOT_UTF8)
+            raise Refused(NOT_TEXT)
         notes.update(self._oddities)
-        losses = self._coverage.losses(chat, samples) + shortened(chat, samples)
-        if lost := [loss for loss in losses if loss.kind not in self._may_drop]:
-            kinds = ", ".join(dict.fromkeys(loss.kind for loss in lost))
+        losses = [*self._coverage.losses(chat, samples), *shortened(chat, samples)]
+        losses += _other_fields(self._coverage.unread(chat), unused)
+        if lost := [loss for loss in dict.fromkeys(losses) if loss.kind not in self._may_drop]:
             remedy = _REMEDIES.get(lost[0].kind, "Give another as data.chat_template")
-            raise Refused(
-                f"the chat template would drop {' and '.join(loss.what for loss in lost[:3])}. "
-                f"{remedy}, or accept that with data.may_drop=[{kinds}]"
-            )
+            raise Refused(f"the chat template would drop {_described(lost, remedy)}")
         notes.update(f"the chat template drops {loss.kind.replace('_', ' ')}" for loss in losses)
         if not masks:
             return [Encoded(self._tokens.plain(sample.text)) for sample in samples]
@@ -75,6 +81,8 @@ class ChatEncoder:
         messages, stop = [*chat.messages], self._template.stop
         if self._bos and messages[0]["content"].startswith(self._bos):
             messages[0] = messages[0] | {"content": messages[0]["content"].removeprefix(self._bos)}
+        if self._template.has_own_reasoning_marks:
+            messages = [_without_tags(message, notes) for message in messages]
         for place in chat.learned:
             content = messages[place]["content"].rstrip()
             if (found := stop.search(content, max(0, len(content) - 64))) and found.end() == len(
@@ -82,9 +90,12 @@ class ChatEncoder:
             ):
                 messages[place] = messages[place] | {"content": content[: found.start()]}
         learned = [place for place in chat.learned if _says_something(messages[place])]
+        if 0 < len(learned) < len(chat.learned):
+            notes.add("an answer is empty, so it is read and not learned")
         if any(m["role"] == "user" and not m["content"].strip() for m in messages):
             notes.add("a user's message or a prompt is empty")
-        return replace(chat, messages=messages, learned=learned)
+        tools = chat.tools or self._template.tools
+        return replace(chat, messages=messages, learned=learned, tools=tools)
 
     def _tokenized(self, sample: Written) -> list[Encoded]:
         found, samples = Tokenized(self._tokens, sample.text), list[Encoded]()
@@ -104,16 +115,65 @@ class ChatEncoder:
 
 
 def _says_something(message: Message) -> bool:
-    return bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning"})
+    more = {"tool_calls", "function_calls", "reasoning"}
+    return bool(message["content"].strip() or message.keys() & more)
+
+
+def _without_tags(message: Message, notes: set[str]) -> Message:
+    if message["role"] != "assistant" or CLOSE not in message["content"]:
+        return message
+    try:
+        message = with_reasoning(message)
+    except ValueError as error:
+        raise Refused(str(error)) from error
+    if CLOSE in message["content"]:
+        notes.add(f"an answer has a {CLOSE} that ends no opening thought, and is learned as text")
+    return message
+
+
+def _other_fields(names: Iterable[str], unused: set[str]) -> list[Loss]:
+    """Return the losses among fields that nothing reads, and add the others to `unused`."""
+    losses: list[Loss] = []
+    for name in sorted(names):
+        if name.endswith(("call", "calls")):
+            losses.append(Loss("tool_calls", f"a message's {name} (calls belong in tool_calls)"))
+        else:
+            unused.add(f"a message's {name}")
+    return losses
+
+
+def _described(lost: list[Loss], remedy: str) -> str:
+    kinds = ", ".join(dict.fromkeys(loss.kind for loss in lost))
+    what = " and ".join(loss.what for loss in lost[:3])
+    return f"{what}. {remedy}, or accept that with data.may_drop=[{kinds}]"
+
+
+def check_plain(chat: Chat, may_drop: Collection[str], notes: set[str], unused: set[str]) -> None:
+    """Refuse what is more than a prompt and its completion, for a tokenizer without a template."""
+    cause, remedy = (
+        "the model's tokenizer has no chat template",
+        "Give a Jinja file as data.chat_template",
+    )
+    if chat.joint is None:
+        raise InputError(
+            f"the data holds chats, and {cause}", f"{remedy}, or start from a model that has one."
+        )
+    if len(chat.messages) != 2 or chat.tools:
+        more = "a system message" if chat.messages[0]["role"] == "system" else "several turns"
+        raise Refused(f"has {'tools' if chat.tools else more}, and {cause}. {remedy}")
+    names = chat.messages[1].keys() - {"role", "content"}
+    losses = _other_fields(names - {"tool_calls", *REASONING}, unused)
+    losses += [
+        Loss(k, f"its {k.replace('_', ' ')}") for k in ("tool_calls", "reasoning") if k in names
+    ]
+    if lost := [loss for loss in losses if loss.kind not in may_drop]:
+        raise Refused(f"{cause} to write {_described(lost, remedy)}")
+    notes.update(f"{cause} to write a row's {loss.kind.replace('_', ' ')}" for loss in losses)
 
 
 def encode_plainly(chat: Chat, tokens: Tokens) -> Encoded:
     """Join a prompt and its completion, for a tokenizer without a template."""
-    if chat.joint is None or len(chat.messages) != 2 or chat.tools:
-        raise InputError(
-            "the data holds chats, and the model's tokenizer has no chat template",
-            "Give a Jinja file as data.chat_template, or start from a model that has one.",
-        )
+    assert chat.joint is not None
     prompt, completion = chat.messages[0]["content"] + chat.joint, chat.messages[1]["content"]
     ids, start = tokens.opened(prompt + completion), tokens.opened(prompt)
     start = start[:-1] if len(start) > 1 and start[-1] == tokens.eos else start

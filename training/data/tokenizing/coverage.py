@@ -5,18 +5,20 @@ word of its own in place of each text, and the result holds for all chats of tha
 """
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ..reading.forms import Chat
-from ..reading.messages import REASONING, Message
-from .template import Refused, Template
-from .turns import CLOSE, OPEN, Thought, Written, write
+from ..reading.messages import CLOSE, OPEN, REASONING, Message
+from .template import MARK, Refused, Template
+from .turns import Thought, Written, write
 
 type Kind = Literal["messages", "tool_calls", "reasoning", "tools"]
 
 _MOST_SHAPES = 4096
+#: The fields whose loss is looked for, and those that only tie a result to its call.
+_CHECKED = {"role", "content", "tool_calls", *REASONING, "tool_call_id", "call_id"}
 
 
 class Loss(NamedTuple):
@@ -42,6 +44,7 @@ class Coverage:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._known: dict[Hashable, list[Loss]] = {}
+        self._is_read: dict[tuple[str, str], bool] = {}
 
     def losses(self, chat: Chat, samples: list[Written]) -> list[Loss]:
         """List what a chat's samples lack. `chat` is not yet adapted to the template."""
@@ -62,17 +65,44 @@ class Coverage:
             self._known[shape] = _missing(parts, written)
         return self._known[shape]
 
+    def unread(self, chat: Chat) -> set[str]:
+        """Name the other fields of a chat's messages that make no difference to the template."""
+        return {
+            name
+            for place, message in enumerate(chat.messages)
+            if len(message) > 2
+            for name in message.keys() - _CHECKED
+            if (message["role"], name) != ("tool", "name") and not self._reads(chat, place, name)
+        }
 
-def shortened(chat: Chat, samples: list[Written]) -> list[Loss]:
-    """List the answers that the template has cut, for what it found in their own texts."""
-    return [
-        Loss("messages", f"a part of message {turn.message + 1}")
-        for sample in samples
-        for turn in sample.turns
-        if (text := Thought.of(chat.messages[turn.message]).rest.strip())
-        and (answer := sample.text[turn.start : turn.end]).find(text) < 0
-        and not _words(text) <= _words(answer)
-    ]
+    def _reads(self, chat: Chat, place: int, name: str) -> bool:
+        if (key := (chat.messages[place]["role"], name)) not in self._is_read:
+            chat = self._template.adapted(chat)
+            *before, message = chat.messages[: place + 1]
+            without = {other: value for other, value in message.items() if other != name}
+            try:
+                texts = {self._template.render([*before, m], chat) for m in (message, without)}
+            except Refused:  # It needs the field, or cannot end a chat here.
+                return True
+            self._is_read[key] = len(texts) > 1
+        return self._is_read[key]
+
+
+def shortened(chat: Chat, samples: list[Written]) -> Iterator[Loss]:
+    """List what the template has cut from answers, for what it found in the chat's own texts."""
+    for sample in samples:
+        for turn in sample.turns:
+            thought = Thought.of(chat.messages[turn.message])
+            answer, said = sample.text[turn.start : turn.end], thought.rest.strip()
+            if not _holds(answer, said):
+                yield Loss("messages", f"a part of message {turn.message + 1}")
+            # What is said may repeat what was thought.
+            if thought.text and not _holds("".join(answer.rsplit(said or MARK, 1)), thought.text):
+                yield Loss("reasoning", f"the reasoning of message {turn.message + 1}")
+
+
+def _holds(answer: str, text: str) -> bool:
+    return text in answer or _words(text) <= _words(answer)
 
 
 def _words(text: str) -> set[str]:

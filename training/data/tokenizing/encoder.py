@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..documents import Block, Tally
-from ..reading.forms import Chat, Form
-from ..reading.rows import Passage
+from ..reading.forms import Chat, Fields, Form
+from ..reading.rows import Cells, Passage, Skipped
 from ..reading.schema import problems_in
-from .chats import ChatEncoder, Encoded, encode_plainly
+from .chats import ChatEncoder, Encoded, check_plain, encode_plainly
 from .template import Refused, Template
 from .tokens import Tokens
 
@@ -58,34 +58,46 @@ class Encoder:
 
     def encode(self, batch: Batch) -> Block:
         """Return the documents of a batch, and all that is wrong with its rows."""
-        samples = [self._options.form.sample_of(row) for _, row in batch]
-        bad, tally = problems_in(samples), Tally(rows=len(batch))
+        tally = Tally(rows=len(batch))
+        fields = Fields(tally.named, tally.unused)
+        samples = [self._options.form.sample_of(row, fields) for _, row in batch]
+        bad = problems_in(samples)
         documents: list[tuple[str, Encoded]] = []
-        for index, ((where, _), sample) in enumerate(zip(batch, samples, strict=True)):
-            notes: set[str] = set()
-            if index not in bad:
+        follows = bytearray()
+        for index, ((where, row), sample) in enumerate(zip(batch, samples, strict=True)):
+            notes = {row.note} if isinstance(row, Cells) and row.note else set[str]()
+            if isinstance(sample, Skipped):
+                notes.add(sample.reason)
+                tally.empty += 1
+            elif index not in bad:
                 tally.first_of.setdefault("chat" if isinstance(sample, Chat) else "text", where)
                 try:
-                    found = self._encode(sample, notes)
+                    found = self._encode(sample, notes, fields.unused)
                 except Refused as error:
                     bad[index], found = [str(error)], []
                 documents += [(where, document) for document in found]
+                follows += bytes(place > 0 for place in range(len(found)))
                 tally.empty += not found
                 tally.split += len(found) > 1
             tally.problems += [f"{where}: {problem}" for problem in bad.get(index, ())]
             for note in sorted(notes):
                 tally.note(note, where)
-        dated = [ascii(s) for s in samples if self._options.day and isinstance(s, Chat)]
-        return self._block(documents, tally, "".join(dated).encode())
+        chats = [sample for sample in samples if isinstance(sample, Chat)]
+        if "chat" in tally.first_of and not self._options.masks and self._chats:
+            tally.stops = self._chats.stops_of(chats)
+        dated = "".join(map(ascii, chats)) if self._options.day else ""
+        block = self._block(documents, tally, dated.encode())
+        return block._replace(follows=bytes(follows) if chats else b"")
 
-    def _encode(self, sample: Any, notes: set[str]) -> list[Encoded]:
+    def _encode(self, sample: Any, notes: set[str], unused: set[str]) -> list[Encoded]:
         """Return the documents that have something to learn. Nothing predicts a first token."""
         if isinstance(sample, Passage):
             text, is_whole = self._text(sample), sample.opens and sample.closes
             return [text] if not is_whole or (len(text.ids) > 1 and sample.text.strip()) else []
         if self._chats:
-            found = self._chats.encode(sample, notes, masks=self._options.masks)
+            found = self._chats.encode(sample, notes, unused, masks=self._options.masks)
         else:
+            check_plain(sample, self._options.may_drop, notes, unused)
             found = [encode_plainly(sample, self._tokens)]
         if not self._options.masks:
             return [Encoded(chat.ids) for chat in found if len(chat.ids) > 1]
@@ -109,8 +121,6 @@ class Encoder:
         ends = np.cumsum([0, *map(len, parts)])[1:][[d.closes for _, d in documents]]
         if len(mask) == len(ids):
             tally.stops = {*np.unique(ids[mask & ~np.append(mask[1:], False)]).tolist()}
-        elif "chat" in tally.first_of and self._chats:
-            tally.stops = {*self._chats.answer_stop}
         tally.stops &= self._tokens.added.keys()
         tally.largest = int(ids.max(initial=0))
         places = [where for where, document in documents if document.closes]

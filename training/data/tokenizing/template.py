@@ -11,8 +11,8 @@ from os.path import commonprefix
 from typing import Any
 
 from ....common.errors import InputError
-from ..reading.forms import Chat
-from ..reading.messages import REASONING, Message
+from ..reading.forms import RESERVED, Chat
+from ..reading.messages import CLOSE, REASONING, Message, objects
 from .tokens import Tokens
 
 #: A word that no template knows, and that survives being written as JSON.
@@ -79,6 +79,17 @@ class Template:
         self._variables = {**tokens.tokenizer.special_tokens_map, "strftime_now": now.strftime}
         self._variables |= arguments
         self._compiled = cache(self._compile)
+        for name in (name for name in RESERVED if name in arguments):
+            raise InputError(
+                f"data.template_arguments has {name}, which is set for each turn", "Remove it."
+            )
+        try:
+            #: Those of a chat that lists none.
+            self.tools = objects(arguments.get("tools") or [], "tools", "tools") or None
+        except ValueError as error:
+            raise InputError(
+                f"in data.template_arguments, {error}", "Give a list of JSON schemas."
+            ) from error
 
     def render(self, messages: Sequence[Message], chat: Chat, *, prompts: bool = False) -> str:
         """Write some of a chat's messages and, if it `prompts`, the generation prompt."""
@@ -179,6 +190,15 @@ class Template:
             *either,
         ]
         return Ending(added[candidates[0][0]], candidates[0][1]) if candidates else None
+
+    @cached_property
+    def has_own_reasoning_marks(self) -> bool:
+        """Whether it writes a message's reasoning, and otherwise than between `<think>` tags."""
+        thought = dict.fromkeys(REASONING, "Zq1qZ")
+        # Some write it only beside a call.
+        chats = (self.adapted(Chat([_QUESTION, m | thought], ())) for m in (_ANSWER, _CALL))
+        written = (self._tried(chat.messages).partition("Zq1qZ") for chat in chats)
+        return any(found and CLOSE not in rest for _, found, rest in written)
 
     @cached_property
     def _wraps_tools(self) -> bool:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from ....common import limits
 from ..reading.forms import Chat
-from ..reading.messages import REASONING, Message
+from ..reading.messages import CLOSE, OPEN, REASONING, Message
 from .template import MARK, Refused, Template
 
-OPEN, CLOSE = "<think>", "</think>"
 _OPENED = re.compile(rf"{OPEN}(\s*)\Z")
 _THOUGHT = re.compile(rf"(?s)(\s*{OPEN}\s*)?(.*?){CLOSE}\s*")
 
