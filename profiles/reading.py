@@ -46,9 +46,14 @@ def parse_yaml(content: str | bytes, where: object, loader: Any = _Loader) -> An
         InputError: It is past a limit.
     """
     limits.YAML_BYTES.check(len(content), where)
-    _measure(content, where, loader)
     try:
+        _measure(content, where, loader)
         return yaml.load(content, loader)
+    except yaml.MarkedYAMLError as error:
+        # libyaml reads so far ahead that it may reach its own limit first.
+        if "nesting depth" in str(error.problem):
+            limits.NESTING.check(math.inf, where)
+        raise
     except ValueError as error:  # Such as a date that does not exist.
         raise yaml.YAMLError(error) from error
 

@@ -66,7 +66,7 @@ FAMILIES = {
     | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "rms_norm_eps": 1e-6}
     | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     "gpt_oss": EXPERTS
-    | {"sliding_window": 8, "swiglu_limit": 1.0, "rope_parameters": YARN | {"truncate": False}},
+    | {"sliding_window": 8, "swiglu_limit": 1.1, "rope_parameters": YARN | {"truncate": False}},
 }
 _LACKS = {
     "gpt2": {"intermediate_size", "num_key_value_heads", "head_dim", "rms_norm_eps"},

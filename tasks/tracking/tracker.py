@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from prefect.context import FlowRunContext
 
 from ...bridge.megatron.layouts import Layout
+from ...common import interrupts
 from ...common.secrets import redacted, redacted_data
 from ...profiles.settings import Profile
 from ...validation.evidence import Evidence, Figure, Gate, Tracking
@@ -149,8 +150,9 @@ class Tracker:
             if self.failure and not answers():
                 break
             try:
-                store = self.store or self._open(Store())
-                call(store)
+                # Interrupted within a transaction, SQLite would stay locked against the next call.
+                with interrupts.deferred():
+                    call(self.store or self._open(Store()))
             except Exception as error:  # Its clients raise much.
                 self.store, self.failure = None, reason_of(error)
             else:

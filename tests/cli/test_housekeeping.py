@@ -28,8 +28,9 @@ def make_run(folder, *, days=0, finished=True, uploaded=True):
         (folder / "evidence.json").write_text(evidence.to_json())
     if not uploaded:
         RunRecord(key="a", name="migrate").write(folder)
+    then = time.time() - days * 86400
     for file in folder.rglob("*"):
-        os.utime(file, (time.time() - days * 86400,) * 2)
+        os.utime(file, (then, then))
     return folder
 
 

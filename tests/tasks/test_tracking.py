@@ -1,9 +1,11 @@
 """The evidence store, on a real MLflow database: retries, outages, secrets and baselines."""
 
 import math
+import signal
 import socket
 
 import pytest
+import sqlalchemy
 
 from commands import files_in
 from megaferry.profiles import EnvironmentFailure, InputError, Profile, load_profile
@@ -156,3 +158,21 @@ def test_only_good_runs_are_a_baseline_until_another_is_accepted(tmp_path):
     assert [night(old), night(old)] == ["skipped", "passed"]
     assert [night(new) for _ in range(3)] == ["failed"] * 3
     assert [night(new, accept=True), night(new), night(old)] == ["skipped", "passed", "failed"]
+
+
+def test_ctrl_c_within_a_write_lets_it_end_and_the_run_is_marked_as_killed():
+    def interrupt(_connection):
+        signal.raise_signal(signal.SIGINT)
+
+    def job():
+        with tracked("migrate", "org/tiny", None) as tracker:
+            trackers.append(tracker)
+            sqlalchemy.event.listen(sqlalchemy.Engine, "commit", interrupt, once=True)
+            tracker.log_step(1, {"loss": 3.0})
+
+    trackers, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        job()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    run = Store().client.get_run(trackers[0].tracking.run_id)
+    assert (run.info.status, run.data.metrics) == ("KILLED", {"loss": 3.0})

@@ -35,9 +35,10 @@ def inspect_data(model: str, profile: Profile, show: int) -> dict[str, Any]:
     samples = preview.first_samples(data, words.tokenizer, length, show, _MOST_SHOWN_TOKENS)
     held_out, warnings = preview.duplicates(data, length), [*data.warnings]
     if pair := held_out["first_duplicate"]:
+        verb = "is" if held_out["duplicates"] == 1 else "are"
         warnings.append(
             f"{counted(held_out['duplicates'], 'validation sample')} of {held_out['samples']:,} "
-            f"are trained on too: {pair[1]} is the same as {pair[0]}"
+            f"{verb} trained on too: {pair[1]} is the same as {pair[0]}"
         )
     stops = data.stop_tokens()
     return {
