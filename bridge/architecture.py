@@ -1,19 +1,27 @@
 """What a model computes, under Megatron-Core's own names and with its defaults."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self, cast
 
 from ..common import limits
 from .kinds.attention import Attention
 from .kinds.base import Kind
+from .kinds.delta_net import DeltaNet, DeltaNetConfig
 from .kinds.dense import Dense
-from .kinds.experts import Experts, ExpertsConfig
+from .kinds.experts import Experts, ExpertsConfig, NormedExperts
 from .kinds.latent import LatentAttention, LatentConfig
+from .kinds.mamba import Mamba, MambaBesideAttention, MambaConfig
+from .kinds.sparse import SparseAttention, SparseConfig
+from .own_layers import OwnLayers
 
 #: A layer has the first mixer and the first MLP that claim it.
-MIXERS: tuple[Kind, ...] = (LatentAttention(), Attention())
-MLPS: tuple[Kind, ...] = (Experts(), Dense())
+MIXERS: tuple[Kind, ...] = (
+    *(Mamba(), DeltaNet(), MambaBesideAttention()),
+    *(SparseAttention(), LatentAttention(), Attention()),
+)
+MLPS: tuple[Kind, ...] = (NormedExperts(), Experts(), Dense())
+_BY_LAYER = {"moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,25 +85,15 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OwnLayers:
-    """What stock Megatron-Core cannot express. `model/spec.py` supplies it."""
+class Rare:
+    """Fields of `TransformerConfig` that are passed only where they are set."""
 
-    embedding_multiplier: float = 1.0
-    residual_multiplier: float = 1.0
-    logits_divisor: float = 1.0
-    final_logit_softcapping: float | None = None
-    #: Norms after attention and after the MLP, beside those before them.
-    post_norms: bool = False
-    #: A bias on the attention's output, though the MLP has none.
-    attention_output_bias: bool = False
-    #: The base of the plain RoPE that layers with a window use instead of the model's.
-    window_rotary_base: float | None = None
-    #: Low and high frequency factors and original length, where Megatron fixes (1, 4, 8192).
-    llama3_bands: tuple[float, float, int] | None = None
-    #: The epsilon of the norms within latent attention, where it is not the other norms'.
-    latent_norm_epsilon: float | None = None
-    #: Whether sigmoid scores sum to one over the chosen experts, where Megatron decides otherwise.
-    router_normalizes: bool | None = None
+    attention_output_gate: bool = False
+    #: For each layer, whether it does without RoPE.
+    no_rope_freq: int | tuple[int, ...] | None = None
+    moe_apply_probs_on_input: bool = False
+    moe_latent_size: int | None = None
+    experimental_attention_variant: str | None = None
 
 
 #: Fields that shape training, but not what given weights compute.
@@ -109,11 +107,27 @@ TRAINING_ONLY = frozenset(
         "moe_router_dtype",
     }
 )
+_SAID_BY_THE_PATTERN = (
+    "experimental_attention_variant",
+    "is_hybrid_model",
+    "linear_attention_freq",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
-    """Everything that is needed to build a model, apart from its layout and precision."""
+class Mixers(SparseConfig, MambaConfig, DeltaNetConfig, LatentConfig):
+    """The fields of the mixers other than attention."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(OwnLayers, Model, Yarn, Rare, Mixers, ExpertsConfig, Layers):
+    """Everything that is needed to build a model, apart from its layout and precision.
+
+    Its layers are counted as transformers counts them, wherever Megatron's are not named.
+    """
+
+    #: Makes it a `HybridModel`, in which each mixer and each MLP is a layer with a symbol.
+    hybrid_layer_pattern: str | None = None
 
     @classmethod
     def of(cls, values: dict[str, Any]) -> Self:
@@ -123,7 +137,7 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
     def group(self, group: type) -> dict[str, Any]:
         """Return the fields of one of the groups that it is made of, as Megatron takes them."""
         values = {field.name: getattr(self, field.name) for field in fields(group)}
-        for name in values.keys() & {"moe_layer_freq", "window_attn_skip_freq"}:
+        for name in values.keys() & _BY_LAYER:
             if not isinstance(values[name], int | None):
                 values[name] = list(values[name])
         return values
@@ -131,8 +145,20 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
     def config_arguments(self) -> dict[str, Any]:
         """Return the arguments of `TransformerConfig`, or of `MLATransformerConfig`."""
         arguments = self.group(Layers)
+        arguments |= {k: v for k, v in self.group(Rare).items() if v != getattr(Rare, k)}
         for kind in (*MLPS, *MIXERS):
             arguments |= kind.arguments(self)
+        if pattern := self.hybrid_layer_pattern:
+            arguments |= {"num_layers": len(pattern), "is_hybrid_model": True}
+            arguments.pop("moe_layer_freq", None)
+        return arguments
+
+    def model_arguments(self) -> dict[str, Any]:
+        """Return the arguments of `GPTModel`, or of `HybridModel`."""
+        arguments = self.group(Model)
+        if pattern := self.hybrid_layer_pattern:
+            del arguments["rope_scaling"], arguments["rope_scaling_factor"]
+            arguments["hybrid_layer_pattern"] = pattern
         return arguments
 
     def yarn_attributes(self) -> dict[str, Any]:
@@ -141,7 +167,7 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
 
     def megatron_arguments(self) -> dict[str, Any]:
         """Return all that stock Megatron-Core is told."""
-        return self.config_arguments() | self.yarn_attributes() | self.group(Model)
+        return self.config_arguments() | self.yarn_attributes() | self.model_arguments()
 
     def own_layers(self) -> dict[str, Any]:
         """Return all that stock Megatron-Core cannot be told."""
@@ -155,24 +181,61 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
     def oversized(self) -> dict[str, str]:
         """Name the fields that are past a limit. Nothing may be planned for such a model."""
         experts = self.num_moe_experts or 0
-        widths = ("_size", "_channels", "_head_dim", "_lora_rank")
+        widths = ("_size", "_channels", "_dim", "_lora_rank", "_heads", "_groups", "_kernel")
         counts = [
             *(
                 (name, limits.WIDTH, value)
                 for name, value in vars(self).items()
-                if name.endswith(widths) and isinstance(value, int)
+                if name.endswith(widths) and isinstance(value, int) and "chunk" not in name
             ),
             ("num_moe_experts", limits.ALL_EXPERTS, experts * self.num_layers),
             ("num_moe_experts", limits.EXPERTS, experts),
             ("num_attention_heads", limits.ALL_HEADS, self.num_attention_heads * self.num_layers),
+            ("linear_num_key_heads", limits.ALL_HEADS, self.linear_num_key_heads * self.num_layers),
             ("num_layers", limits.LAYERS, self.num_layers),
         ]
         found = ((name, limit.problem(count)) for name, limit, count in counts)
         return {name: f"too many {problem}" for name, problem in found if problem}
 
+    @property
+    def halves(self) -> int:
+        """How many of Megatron's layers make one: two, where a hybrid has mixer and MLP apart."""
+        return len(self.hybrid_layer_pattern or "") // self.num_layers or 1
+
+    def symbols(self, layer: int) -> str:
+        """Return a layer's part of the hybrid pattern, if there is one."""
+        return (self.hybrid_layer_pattern or "")[layer * self.halves : (layer + 1) * self.halves]
+
     def kinds_of(self, layer: int) -> list[Kind]:
-        """Return a layer's mixer and its MLP."""
-        return [next(k for k in kinds if k.claims(self, layer)) for kinds in (MIXERS, MLPS)]
+        """Return a layer's mixer and its MLP, or the one of them that it has."""
+        both = [next(k for k in kinds if k.claims(self, layer)) for kinds in (MIXERS, MLPS)]
+        symbols = self.symbols(layer)
+        return [both[symbols in "-E"]] if len(symbols) == 1 else both
+
+    def megatron_layer(self, layer: int, kind: Kind) -> int:
+        """Return the number of Megatron's layer that holds a layer's mixer or MLP."""
+        return layer * self.halves + (self.halves == 2 and kind in MLPS)
+
+    def in_layer(self, layer: int) -> "Architecture":
+        """Return the model with the attention that one of its layers has."""
+        return self._windowed if self.has_window(layer) else self
+
+    @cached_property
+    def _windowed(self) -> "Architecture":
+        return replace(
+            self,
+            kv_channels=self.window_kv_channels or self.kv_channels,
+            num_query_groups=self.window_num_query_groups or self.num_query_groups,
+            softmax_type=self.window_softmax_type or self.softmax_type,
+            keys_as_values=False,
+            rope_proportion=None,
+        )
+
+    @property
+    def has_own_layer_keys(self) -> bool:
+        """Whether our layers need a key for each layer, though Megatron would stack them."""
+        windowed = self.window_kv_channels, self.window_num_query_groups, self.window_softmax_type
+        return any((*windowed, self.keys_as_values, self.parallel_mamba))
 
     @cached_property
     def kinds(self) -> tuple[Kind, ...]:
@@ -182,6 +245,8 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
 
     def has_experts(self, layer: int) -> bool:
         """Tell whether a layer's MLP is a mixture of experts."""
+        if symbols := self.symbols(layer):
+            return "E" in symbols
         freq = self.moe_layer_freq
         sparse = layer % freq == 0 if isinstance(freq, int) else freq[layer]
         return bool(self.num_moe_experts and sparse)
@@ -193,19 +258,29 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
             return self.window_size is not None
         return bool((layer + 1) % freq if isinstance(freq, int) else freq[layer])
 
+    def has_rope(self, layer: int) -> bool:
+        """Tell whether a layer's attention has the model's rotary positions."""
+        freq = self.no_rope_freq
+        return not freq or bool((layer + 1) % freq if isinstance(freq, int) else not freq[layer])
+
     def computation(self) -> dict[str, Any]:
         """Return the fields that decide the logits, in one spelling, for comparing."""
-        values = self.megatron_arguments() | self.group(OwnLayers)
-        layers = range(self.num_layers)
+        values = self.megatron_arguments() | self.group(Model) | self.group(OwnLayers)
+        values["num_layers"], layers = self.num_layers, range(self.num_layers)
+        without = [int(not self.has_rope(layer)) for layer in layers]
+        values["no_rope_freq"] = without if any(without) else None
+        symbols = "".join(kind.symbol for layer in layers for kind in self.kinds_of(layer))
+        is_usual = len(symbols) == 2 * self.num_layers and set(symbols) <= set("*+-E")
+        values["hybrid_layer_pattern"] = None if is_usual else symbols
         windows = [int(self.has_window(layer)) for layer in layers]
         values["window_attn_skip_freq"] = None if all(windows) or not any(windows) else windows
         values["window_size"] = self.window_size if any(windows) else None
         values["add_qkv_bias"] = self.add_qkv_bias or self.add_bias_linear
         values["seq_len_interpolation_factor"] = self.seq_len_interpolation_factor or 1.0
-        unused = set(TRAINING_ONLY)
+        unused = {*TRAINING_ONLY, *_SAID_BY_THE_PATTERN}
         if not self.rope_scaling:
             unused.add("rope_scaling_factor")
-        if self.position_embedding_type == "learned_absolute":
+        if self.position_embedding_type in ("learned_absolute", "none"):
             unused |= {"rotary_base", "rotary_percent", "rotary_interleaved"}
         for kind in (*MIXERS, *MLPS):
             unused |= kind.normalize(self, values)
@@ -225,4 +300,4 @@ class Architecture(OwnLayers, Model, Yarn, LatentConfig, ExpertsConfig, Layers):
 
 def frozen(value: Any) -> Any:
     """Return a list as a tuple, and anything else as it is."""
-    return tuple(cast("list[Any]", value)) if isinstance(value, list) else value
+    return tuple(map(frozen, cast("list[Any]", value))) if isinstance(value, list) else value

@@ -35,8 +35,10 @@ class Component:
 LANGUAGE = Component(
     "moved",
     "weights of the Megatron model",
-    prefixes={"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."},
+    prefixes={"language_model.": "", "model.language_model.": "model."}
+    | {"lm_head.": "lm_head.", "mtp.": "mtp."},
 )
+PREDICTS = "a multi-token-prediction layer, which is not run"
 WRAPPER = Component(
     "dropped", "belongs to the multimodal wrapper, which convert.text_only drops", ["*"]
 )
@@ -45,7 +47,7 @@ WRAPPER = Component(
 def multi_token_prediction(layers: Iterable[str]) -> Component:
     """Return the component of the layers with these prefixes, which follow the model's last."""
     patterns = [f"{prefix}*" for prefix in layers]
-    return Component("carried", "a multi-token-prediction layer, which is not run", patterns)
+    return Component("carried", PREDICTS, patterns)
 
 
 def sort_into(names: Iterable[str], components: Sequence[Component]) -> dict[str, Component]:

@@ -6,14 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from ..common.errors import InputError, listed
 from .architecture import Architecture
 from .boxes import Box, BoxIndex, Shape, locate, point, tiles
-from .components import Component, multi_token_prediction, sort_into
+from .components import Component, sort_into
 from .families.family import Family
-from .families.rules import Part
-from .megatron.weights import EMBEDDING, OUTPUT, Weight, weights_of
+from .megatron.weights import Weight, weights_of
+from .naming import Naming
 from .tensors import WEIGHT_DTYPES, Array, TensorInfo, TensorStore
+
+#: The type of a weight to which one was added. In fp32, a small weight would not come back whole.
+SHIFTED = "float64"
 
 
 class Move(NamedTuple):
@@ -25,10 +30,12 @@ class Move(NamedTuple):
     target_box: Box
     rank: int
     transposed: bool
+    #: What is added to each value.
+    shift: float = 0.0
 
     def reversed(self) -> "Move":
         """Return the copy that undoes this one."""
-        return Move(*self[2:4], *self[:2], self.rank, self.transposed)
+        return Move(*self[2:4], *self[:2], self.rank, self.transposed, -self.shift)
 
     def source_of(self, part: Box) -> Box:
         """Return the box of the source that a part of the target's box comes from."""
@@ -115,6 +122,11 @@ class Plan:
         """The keys of the weights that no cast may round."""
         return {weight.key for weight in self.weights if weight.fp32}
 
+    @cached_property
+    def shifts(self) -> dict[str, float]:
+        """The keys whose values are not copies, each with what is added to them."""
+        return {move.target: move.shift for move in self.moves if move.shift}
+
     def first_key(self, key: str) -> str:
         """Return the key that an alias stands for, and any other as it is."""
         return self.aliases.get(key, key)
@@ -137,7 +149,7 @@ class Plan:
         for name, shape in self.hf_shapes.items():
             if name not in found:
                 problems[name] = "is missing"
-            elif problem := misfit(found[name], shape):
+            elif problem := misfit(found[name], shape, WEIGHT_DTYPES):
                 problems[name] = problem
         return problems
 
@@ -146,22 +158,28 @@ class Plan:
         tensors: dict[str, TensorInfo] = {}
         for key, shape in self.megatron.items():
             dtypes = {hf.tensors[name].dtype for name in self.to_megatron.sources(key)}
-            tensors[key] = TensorInfo(dtypes.pop() if len(dtypes) == 1 else "float32", shape)
+            dtype = dtypes.pop() if len(dtypes) == 1 else "float32"
+            tensors[key] = TensorInfo(SHIFTED if key in self.shifts else dtype, shape)
         return View(hf, self.to_megatron, tensors)
 
     def as_hf(self, megatron: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
         """Return the headers of the Hugging Face tensors that a checkpoint's tensors make."""
-        return {
-            name: TensorInfo(megatron[self.to_hf.by_target[name][0].source].dtype, shape)
-            for name, shape in self.hf_shapes.items()
-        }
+        tensors: dict[str, TensorInfo] = {}
+        for name, shape in self.hf_shapes.items():
+            key = self.to_hf.by_target[name][0].source
+            tensors[name] = TensorInfo(
+                "float32" if key in self.shifts else megatron[key].dtype, shape
+            )
+        return tensors
 
 
-def misfit(info: TensorInfo, shape: Shape) -> str | None:
+def misfit(
+    info: TensorInfo, shape: Shape, dtypes: Collection[str] = (*WEIGHT_DTYPES, SHIFTED)
+) -> str | None:
     """Say why a tensor cannot be a weight of this shape."""
     if info.shape != shape:
         return f"has the shape {list(info.shape)}, but the config implies {list(shape)}"
-    if info.dtype not in WEIGHT_DTYPES:
+    if info.dtype not in dtypes:
         return f"has the type {info.dtype}, which a weight cannot have"
     return None
 
@@ -180,11 +198,20 @@ class View:
             target = out[locate(part, box)][(0,) * (len(box) - move.rank)]
             target = target.T if move.transposed else target
             leading = (None,) * (len(move.source_box) - move.rank)
-            self.store.read_into(move.source, move.source_of(part), target[leading])
+            wide = np.empty(target.shape, SHIFTED) if move.shift else target
+            self.store.read_into(move.source, move.source_of(part), wide[leading])
+            if move.shift:
+                target[...] = wide + move.shift
 
 
 def build_plan(
-    family: Family, model: Architecture, names: Collection[str] = (), extra_layers: int = 0
+    family: Family,
+    model: Architecture,
+    names: Collection[str] = (),
+    extra_layers: int = 0,
+    *,
+    loaded: bool = False,
+    predicting: Sequence[Weight] = (),
 ) -> Plan:
     """Plan the conversion of a model, and prove that the plan leaves nothing out.
 
@@ -193,9 +220,11 @@ def build_plan(
         model: What its config describes.
         names: Its Hugging Face tensors, where they are known. They decide among a weight's forms.
         extra_layers: How many multi-token-prediction layers may follow its last.
+        loaded: Name the linears as transformers' modules do, which its files may not.
+        predicting: The weights of such layers that the Megatron model has.
     """
-    naming = _Naming(family, model, names)
-    weights = weights_of(model)
+    naming = Naming(family, model, names, loaded=loaded)
+    weights = [*weights_of(model), *predicting]
     hf: dict[str, Shape] = {}
     moves: list[Move] = []
     for weight in weights:
@@ -206,19 +235,23 @@ def build_plan(
                 hf[name] = (weight.experts or 0, *part.shape) if fused else part.shape
                 source = point([expert or 0]) + part.box if fused else part.box
                 target = point(weight.index(expert)) + part.megatron_box
-                moves.append(Move(name, source, weight.key, target, len(part.box), part.transposed))
+                how = (len(part.megatron_box), part.transposed, part.shift)
+                moves.append(Move(name, source, weight.key, target, *how))
 
     tied: dict[str, str] = {}
     if model.share_embeddings_and_output_weights:
         embedding, head = moves[0].source, naming.head()
         tied = {head: embedding} if head in names and head != embedding else {}
+    for depth in {weight.depth for weight in predicting if weight.depth is not None}:
+        tied |= naming.prediction_copies(depth, hf)
+    others = naming.components(extra_layers)
     plan = Plan(
         weights,
         hf,
         {weight.key: weight.leading_shape + weight.shape for weight in weights},
         moves,
         tied,
-        sort_into((name for name in names if name not in hf), naming.components(extra_layers)),
+        sort_into((name for name in names if name not in hf and name not in tied), others),
     )
     _prove(plan, family)
     return plan
@@ -237,56 +270,3 @@ def _prove(plan: Plan, family: Family) -> None:
             listed(f"the rules of the family {family.model_type} are wrong", problems),
             "Fix the family's `layer` and `tensors`.",
         )
-
-
-class _Naming:
-    """Turns a family's rules into the full names that one model's files use."""
-
-    def __init__(self, family: Family, model: Architecture, names: Collection[str]) -> None:
-        self._family, self._model, self._names = family, model, names
-        headless = names and not any(name.startswith(family.base) for name in names)
-        self._lacks = family.base if headless else ""
-
-    def parts(self, weight: Weight) -> list[Part]:
-        """Return the parts of the form that the model's files hold, or else of the first."""
-        forms = self._forms(weight)
-        if weight.name == EMBEDDING and self._model.share_embeddings_and_output_weights:
-            # Of two tied tensors, some writers keep the head.
-            forms += self._forms(Weight(OUTPUT, None, weight.shape, OUTPUT))
-        return max(forms, key=self._presence)
-
-    def head(self) -> str:
-        """Return the name of the output layer's weight."""
-        return self._forms(Weight(OUTPUT, None, (1, 1), OUTPUT))[0][0].name
-
-    def components(self, extra_layers: int) -> list[Component]:
-        """List the parts of the language model that Megatron's has no place for."""
-        numbers = range(self._model.num_layers, self._model.num_layers + extra_layers)
-        buffers = [Component("carried", why, [glob]) for glob, why in self._family.carried.items()]
-        return [multi_token_prediction(map(self._prefix, numbers)), *buffers]
-
-    def _prefix(self, layer: int) -> str:
-        return self._family.layer_prefix.format(layer=layer).removeprefix(self._lacks)
-
-    def _presence(self, parts: list[Part]) -> bool:
-        return any(p.name.replace("{expert}", e) in self._names for p in parts for e in "01")
-
-    def _forms(self, weight: Weight) -> list[list[Part]]:
-        rules = self._family.tensors if weight.layer is None else self._family.layer
-        prefix = "" if weight.layer is None else self._prefix(weight.layer)
-        module, _, leaf = weight.name.rpartition(".")
-        forms = rules.get(weight.name) or rules.get(f"{module}.*")
-        if forms is None:
-            raise InputError(
-                f"the family {self._family.model_type} has no rule for {weight.name}",
-                "Add one to the family's `layer` or `tensors`.",
-            )
-        return [
-            [
-                part._replace(
-                    name=(prefix + part.name).replace("*", leaf).removeprefix(self._lacks)
-                )
-                for part in rule.parts(weight.shape, self._model)
-            ]
-            for rule in (forms if isinstance(forms, tuple) else (forms,))
-        ]

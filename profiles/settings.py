@@ -48,6 +48,9 @@ class Verify(Section):
 
     max_tokens: Annotated[int, Field(ge=16)] = setting(1100, "The longest probe.")
     memory: Size | None = setting(None, "A larger model is streamed. Unset: 85% of what is free.")
+    trust_remote_code: bool = setting(
+        False, "Run the code that came with a model, as its reference."
+    )
 
 
 class Profile(Section):

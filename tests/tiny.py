@@ -66,18 +66,111 @@ FAMILIES = {
     | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "rms_norm_eps": 1e-6}
     | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
     "gpt_oss": EXPERTS
-    | {"sliding_window": 8, "swiglu_limit": 1.0, "rope_parameters": YARN | {"truncate": False}},
+    | {"sliding_window": 8, "swiglu_limit": 1.1, "rope_parameters": YARN | {"truncate": False}},
 }
+#: Those whose layers are attention and an MLP with little of our own, and a few of them.
+CLASSIC = tuple(FAMILIES)
+QUICK = ("llama", "gemma2", "gpt2", "mixtral", "deepseek_v3", "gpt_oss")
+LATENT = FAMILIES["deepseek_v3"]
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+INDEXER = {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 32, "rms_norm_eps": 1e-5}
+DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
+DELTA_NET |= {"linear_value_head_dim": 12, "max_position_embeddings": 512}
+DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"] * 2}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 6, "mamba_n_groups": 2}
+MAMBA |= {"mamba_chunk_size": 32, "max_position_embeddings": 512, "rms_norm_eps": 1e-3}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1 + i / 10 for i in range(6)]}
+LONG_ROPE |= {"long_factor": [1.0 + 2 * i for i in range(6)]}
+FAMILIES |= {
+    "gemma": {"tie_word_embeddings": True},
+    "olmo2": {},
+    "olmo3": WINDOWS | {"rope_scaling": YARN},
+    "exaone4": WINDOWS,
+    "smollm3": {"no_rope_layers": [1, 0, 1, 1], "use_sliding_window": True, "sliding_window": 8},
+    "gpt_neox": {},
+    "cohere2": WINDOWS | {"tie_word_embeddings": True, "logit_scale": 0.5},
+    "glm4": {},
+    "nemotron": {},
+    "ministral3": {
+        "rope_parameters": YARN
+        | {"original_max_position_embeddings": 16, "factor": 16.0, "llama_4_scaling_beta": 0.1}
+        | {"rope_theta": 10000}
+    },
+    "ernie4_5": {"use_bias": True},
+    "internlm3": {"rope_parameters": {"rope_type": "dynamic", "factor": 6.0}},
+    "mimo": {},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+    "minimax_m2": EXPERTS | {"rotary_dim": 12},
+    "exaone_moe": WINDOWS | QWEN_EXPERTS | {"num_experts": 8, "n_group": 2, "topk_group": 1},
+    "kimi_k2": LATENT | {"n_group": 1},
+    "deepseek_v2": LATENT | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1},
+    "glm4_moe_lite": LATENT | {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "hy_v3": QWEN_EXPERTS,
+    "dots1": SIGMOID_EXPERTS | {"n_shared_experts": 2, "sliding_window": 8, "max_window_layers": 2},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 48},
+    "sarvam_moe": SIGMOID_EXPERTS,
+    "llama4_text": {"num_local_experts": 4, "interleave_moe_layer_step": 2}
+    | {"intermediate_size_mlp": 80, "no_rope_layer_interval": 3}
+    | {"attention_chunk_size": 10, "floor_scale": 12},
+    "gemma4_text": WINDOWS
+    | {"hidden_size_per_layer_input": 0, "global_head_dim": 32, "attention_k_eq_v": True}
+    | {"num_key_value_heads": 4, "num_global_key_value_heads": 2, "tie_word_embeddings": True}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 48},
+    "mimo_v2_flash": WINDOWS
+    | {"v_head_dim": 12, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 48},
+    "deepseek_v32": LATENT | INDEXER,
+    "glm_moe_dsa": LATENT | INDEXER | {"rope_parameters": None},
+    "qwen3_next": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
+    "nemotron_h": {"hybrid_override_pattern": "M*E-", "mamba_num_heads": 8, "mamba_head_dim": 12}
+    | {"ssm_state_size": 6, "n_groups": 2, "chunk_size": 32, "max_position_embeddings": 512}
+    | {"n_routed_experts": 4, "moe_intermediate_size": 48, "moe_latent_size": 24}
+    | {"moe_shared_expert_intermediate_size": 32, "routed_scaling_factor": 2.5},
+    "granitemoehybrid": MAMBA
+    | EXPERTS
+    | MULTIPLIERS
+    | {"layer_types": ["mamba", "attention", "mamba", "mamba"], "shared_intermediate_size": 32},
+    "falcon_h1": MAMBA
+    | {"mamba_d_ssm": 128, "mamba_rms_norm": True, "mamba_norm_before_gate": False}
+    | {"embedding_multiplier": 5.0, "lm_head_multiplier": 0.5, "key_multiplier": 0.4}
+    | {"attention_in_multiplier": 1.3, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.2}
+    | {"ssm_out_multiplier": 0.6, "mlp_multipliers": [0.8, 0.5]}
+    | {"ssm_multipliers": [0.7, 0.9, 1.1, 1.4, 0.5]},
+}
+#: Every kind of layer is in one of these.
+SAMPLE = ("deepseek_v2", "gemma4_text", "glm_moe_dsa", "qwen3_next", "nemotron_h", "falcon_h1")
+#: Those that transformers has no class for, each with the type that it runs them as.
+RUN_AS = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 _LACKS = {
     "gpt2": {"intermediate_size", "num_key_value_heads", "head_dim", "rms_norm_eps"},
-    "deepseek_v3": {"head_dim"},
+    "gpt_neox": {"num_key_value_heads", "head_dim", "rms_norm_eps"},
+    "olmoe": {"head_dim"},
+    "cohere2": {"head_dim", "rms_norm_eps"},
+    **{name: {"rms_norm_eps"} for name in ("nemotron", "nemotron_h")},
+    **{name: {"head_dim"} for name in FAMILIES if "kv_lora_rank" in FAMILIES[name]},
 }
+#: Their norms' weights are near zero, but for the delta net's.
+_ZERO_CENTRED = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "nemotron",
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)
+
+
+def has_experts(family):
+    return any("expert" in key for key in FAMILIES[family])
 
 
 def tiny_config(family="llama", **changes):
     entries = {k: v for k, v in SHARED.items() if k not in _LACKS.get(family, ())}
     entries = json.loads(json.dumps(entries | FAMILIES.get(family, {}) | changes))
-    return transformers.AutoConfig.for_model(family, **entries)
+    return transformers.AutoConfig.for_model(RUN_AS.get(family, family), **entries)
 
 
 def tiny_model(family="llama", *, seed=0, dtype=torch.float32, **changes):
@@ -88,13 +181,16 @@ def tiny_model(family="llama", *, seed=0, dtype=torch.float32, **changes):
     model = model.to(dtype).eval()
     for name, tensor in model.state_dict().items():
         is_norm = ("norm" in name or "ln_" in name) and name.endswith("weight")
-        centre = float(is_norm and "gemma" not in family)
+        is_factor = is_norm and (family not in _ZERO_CENTRED or "linear_attn" in name)
+        centre = float(is_factor or name.endswith(("scale", "scalar")))
         tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.1 + centre)
     return model
 
 
 def save_tiny(folder, family="llama", *, save=None, **changes):
     tiny_model(family, **changes).save_pretrained(folder, **(save or {}))
+    if family in RUN_AS:
+        edit_config(folder, model_type=family, drop=["architectures"])
     return Path(folder)
 
 
@@ -131,12 +227,18 @@ def tokens(length=48, batch=2, vocabulary=101):
     return torch.randint(3, vocabulary, (batch, length), generator=torch.Generator().manual_seed(1))
 
 
+def hf_model(folder):
+    entries, options = json.loads((Path(folder) / "config.json").read_text()), {}
+    if kind := RUN_AS.get(entries["model_type"]):
+        options["config"] = transformers.AutoConfig.for_model(**entries | {"model_type": kind})
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", **options
+    )
+
+
 @torch.no_grad()
 def hf_logits(folder, ids=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
-    )
-    return model(tokens() if ids is None else ids).logits
+    return hf_model(folder)(tokens() if ids is None else ids, use_cache=False).logits
 
 
 def add_tokenizer(folder):

@@ -8,6 +8,7 @@ import numpy as np
 from ..bridge.architecture import Architecture
 from ..bridge.boxes import point, whole
 from ..bridge.formats.files import DamagedError
+from ..bridge.kinds.attention import group_rows
 from ..bridge.megatron.weights import Weight
 from ..bridge.tensors import DTYPES, Array, TensorStore, read
 from .subject import Subject
@@ -61,8 +62,14 @@ def _mistakes(right: Array, weight: Weight, model: Architecture) -> Iterator[tup
     if "norm" in weight.name:
         yield "one was added", right + 1
         yield "one was subtracted", right - 1
-    if "linear_qkv" in weight.name:
-        yield from _qkv_mistakes(right[0], model)
+    own = model.in_layer(weight.layer or 0)
+    # These mistakes move whole heads, of one width and without gates.
+    if (
+        "linear_qkv" in weight.name
+        and group_rows(own)[2] == own.kv_channels
+        and not own.attention_output_gate
+    ):
+        yield from _qkv_mistakes(right[0], own)
     if rows % 2 == 0:
         gated = " (gate and up)" if "linear_fc1" in weight.name else ""
         yield f"halves swapped{gated}", np.roll(right, rows // 2, axis=1)

@@ -11,6 +11,7 @@ import pandas as pd
 import pandera.pandas as pa
 from pandera.errors import SchemaErrors
 
+from ..bridge.plan import SHIFTED
 from ..bridge.tensors import WEIGHT_DTYPES
 from .evidence import Evidence
 
@@ -34,7 +35,7 @@ MANIFEST = pa.DataFrameSchema(
             error="has other elements than the plan moves",
         ),
         pa.Check(
-            lambda t: (t["fate"] != "moved") | t["dtype"].isin(WEIGHT_DTYPES),
+            lambda t: (t["fate"] != "moved") | t["dtype"].isin((*WEIGHT_DTYPES, SHIFTED)),
             error="has a type that a weight cannot have",
         ),
     ],

@@ -10,8 +10,8 @@ from ..bridge.formats.chunks import ChunkStore
 from ..bridge.hf.config import map_config
 from ..bridge.hf.source import Source
 from ..bridge.megatron.checkpoint import Checkpoint
-from ..bridge.megatron.restacking import Restacked, within_layer
-from ..bridge.megatron.weights import LAYERS, Weight
+from ..bridge.megatron.restacking import Restacked
+from ..bridge.megatron.weights import LAYERS, MLP_PARTS, Weight, layer_of, within_layer
 from ..bridge.plan import Plan, build_plan
 from ..profiles.settings import Profile
 from .evidence import FailedCase, Location, Owner
@@ -95,15 +95,16 @@ class Subject:
 RECONVERT = "Convert the model again with `megaferry import`, or fix the tool that wrote this."
 
 
-def place_of(key: str, layer: int | None = None) -> Location:
-    """Return where a key of a checkpoint lies in the model."""
+def place_of(key: str, layer: int | None = None, *, halves: int = 1) -> Location:
+    """Return where a key of a checkpoint lies, in a model with this many `Architecture.halves`."""
     if not key.startswith(LAYERS):
-        return Location(module=key.removeprefix("decoder.").partition(".")[0], tensor=key)
-    number = key.removeprefix(LAYERS).partition(".")[0]
-    in_mlp = within_layer(key).startswith(("mlp.", "pre_mlp_"))
+        module = key.removeprefix("decoder.").partition(".")[0]
+        return Location(module=module.replace("final_norm", "final_layernorm"), tensor=key)
+    name, number = within_layer(key), layer_of(key)
+    mixer = "mixer" if name.startswith("mixer.") else "self_attention"
     return Location(
-        layer=int(number) if number.isdecimal() else layer,
-        module="mlp" if in_mlp else "self_attention",
+        layer=number // halves if layer is None and number is not None else layer,
+        module="mlp" if name.startswith(MLP_PARTS) else mixer,
         tensor=key,
     )
 

@@ -12,7 +12,7 @@ from ..common.errors import Bug, EnvironmentFailure, InputError, blame, outage
 from ..common.fingerprints import Snapshot
 from .evidence import Findings, judged
 from .gates import config, coverage, finite, gradients, logits, parallel, round_trip, tokenizer
-from .models.reference import ReferenceFailure
+from .models.pretrained import ReferenceFailure
 from .provenance import circumstances, provenance
 from .subject import Subject
 
@@ -48,7 +48,7 @@ def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Fi
         InputError: The source is bad, or transformers cannot load it.
     """
     subject.source.check().check_tied()
-    findings = Findings()
+    findings = Findings(warnings=subject.source.warnings)
     gates: dict[str, Callable[[Subject], Findings]] = {
         "coverage": coverage.check,
         "config": config.check,

@@ -113,7 +113,8 @@ def as_hf(checkpoint: Checkpoint, plan: Plan, weights: ChunkStore) -> Exported:
         for key, info in weights.tensors.items():
             sources = plan.to_megatron.sources(key) if key in plan.megatron else []
             types = {name: origin.tensors.get(name, info.dtype) for name in sources}
-            if len(set(types.values())) > 1 and set(types.values()) <= set(WEIGHT_DTYPES):
+            was_widened = len(set(types.values())) > 1 or key in plan.shifts
+            if was_widened and set(types.values()) <= set(WEIGHT_DTYPES):
                 tensors |= {name: replace(tensors[name], dtype=types[name]) for name in types}
     if lost := [name for name in plan.carried if name not in carried.tensors]:
         raise DamagedError(listed(f"{checkpoint.folder} has lost tensors that it carried", lost))
@@ -128,7 +129,7 @@ def plan_export(
     sources = [checkpoint.folder, *([Path(like)] if like and Path(like).is_dir() else [])]
     check_apart(destination, sources)
     target = find_target(checkpoint, like, options)
-    plan = target.config.plan(dict.fromkeys(target.names))
+    plan = target.config.plan(dict.fromkeys(target.names), keys=checkpoint.stored)
     store = as_hf(checkpoint, plan, checkpoint.weights(plan))
 
     lossy: list[str] = []

@@ -1,6 +1,7 @@
 """Lay out an import: a Hugging Face model as a Megatron `torch_dist` checkpoint."""
 
 import hashlib
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from ..tensors import TensorStore, main_dtype
 from .recognizing import RELEASE, TRACKER, converted_files
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
 
+_log = logging.getLogger(__name__)
 # Far below the 4 GiB of a plain zip. Megatron reads whole chunks, so small ones load leaner too.
 CHUNK_BYTES = 64 << 20
 _ITEMS_FILE = "__0_items.distcp"
@@ -51,7 +53,10 @@ def prepare_import(
         check_destination(resolved, force=force)
     if location.remote and (preview := preview_source(location, options)):
         preview.check()
-    return plan_import(open_source(location, options), destination, options)
+    source = open_source(location, options)
+    for warning in source.warnings:
+        _log.warning("%s.", warning)
+    return plan_import(source, destination, options)
 
 
 def plan_import(source: Source, destination: Path, options: Convert) -> Conversion:

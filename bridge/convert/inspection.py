@@ -1,5 +1,6 @@
 """What would be converted and how, from a model's config and tensor headers alone."""
 
+import logging
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..megatron.arguments import launch_of
 from ..megatron.layouts import sizes_that_fit
 from ..megatron.weights import count_parameters
 from ..tensors import DTYPES, WEIGHT_DTYPES
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ def inspect_model(model: str | Path, options: Convert) -> Inspection:
         }
         source = preview_source(location, options)
         document |= _tensors(source.check()) if source else _without_tensors(config)
+        for warning in (source or config).warnings:
+            _log.warning("%s.", warning)
     except InputError as refusal:
         return Inspection(document, refusal)
     return Inspection(document)

@@ -24,7 +24,8 @@ _IGNORED_BY_REASON = {
         bad_words_ids begin_suppress_tokens cache_implementation diversity_penalty do_sample
         early_stopping encoder_no_repeat_ngram_size exponential_decay_length_penalty
         length_penalty max_length min_length no_repeat_ngram_size num_beam_groups num_beams
-        num_return_sequences output_scores prefix remove_invalid_values repetition_penalty
+        num_logits_to_keep num_return_sequences output_scores
+        prefix remove_invalid_values repetition_penalty
         return_dict_in_generate suppress_tokens task_specific_params temperature top_k top_p
         typical_p use_cache""",
     "concerns how transformers runs, not what it computes": """
@@ -32,6 +33,9 @@ _IGNORED_BY_REASON = {
         chunk_size_feed_forward ep_size gradient_checkpointing is_decoder output_attentions
         output_hidden_states output_router_logits pretraining_tp return_dict tf_legacy_loss
         torchscript use_flash_attention_2""",
+    "is left over from another tool, and transformers does not read it": """
+        max_seq_len max_seq_length max_sequence_length model_max_length seq_length
+        tokenizer_model_max_length tokenizer_padding_side unsloth_fixed unsloth_version""",
     "concerns other heads than the language model's": """
         _num_labels classifier_dropout finetuning_task id2label label2id num_labels problem_type""",
 }

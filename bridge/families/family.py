@@ -20,6 +20,23 @@ class MappedConfig:
     model: Architecture | None
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """How the multi-token-prediction layers are named, for exporting ones that were trained.
+
+    Attributes:
+        prefix: What stands before the names in `Family.layer`, from `{depth}` or `{layer}`.
+        tensors: The rules for their other weights.
+        own_prefix: What stands before those, if that is another prefix.
+        copies: What each calls its copies of the embedding and of the head.
+    """
+
+    prefix: str
+    tensors: Mapping[str, Forms]
+    own_prefix: str = ""
+    copies: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """One architecture, declared once for both directions.
@@ -38,6 +55,10 @@ class Family:
         layer: The rule for each Megatron weight of a layer. Those that a model lacks are skipped.
         carried: Patterns of tensors that are kept for export but not used, each with the reason.
         extra_layers: The entry that counts multi-token-prediction layers after the last one.
+        prediction: The names of such layers.
+        loaded_base: What transformers' modules call `base`, if its files call it otherwise.
+        runs_as: The `model_type` whose class computes the same, if transformers lacks this one.
+        other_classes: Other names that `architectures` may give.
     """
 
     model_type: str
@@ -53,6 +74,10 @@ class Family:
     layer: Mapping[str, Forms]
     carried: Mapping[str, str] = field(default_factory=dict[str, str])
     extra_layers: str | None = None
+    prediction: Prediction | None = None
+    loaded_base: str | None = None
+    runs_as: str | None = None
+    other_classes: Sequence[str] = ()
 
     def derive(
         self, *, fields: Sequence[Field] = (), without: Collection[str] = (), **changes: Any
@@ -98,7 +123,7 @@ class Family:
 
         # transformers writes this list into some configs whose family does not read it.
         types = entries.get("layer_types")
-        if "window_size" not in settings and types == [FULL] * min(
+        if not settings.get("window_size") and types == [FULL] * min(
             settings.get("num_layers", 0), limits.LAYERS.most
         ):
             fates.setdefault("layer_types", Fate("layer_types", "mapped", "no layer has a window"))
@@ -121,11 +146,12 @@ class Family:
 
     def _head(self, classes: Any) -> Fate:
         stem = self.architecture.removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-        if classes and str(classes).lower() not in (
-            str([name]).lower() for name in (self.architecture, f"{stem}Model")
-        ):
+        known = (self.architecture, f"{stem}Model", *self.other_classes)
+        # FSDP2 renames the class that it shards, and transformers saves that name.
+        accepted = [str([prefix + name]).lower() for name in known for prefix in ("", "FSDP")]
+        if classes and str(classes).lower() not in accepted:
             return Fate("architectures", "refused", f"only {self.architecture} is supported")
-        return Fate("architectures", "mapped", "GPTModel")
+        return Fate("architectures", "mapped", "Megatron-Core's language model")
 
     def _fate(
         self, name: str, entries: Mapping[str, Any], fates: dict[str, Fate], ignore: Collection[str]
@@ -152,6 +178,13 @@ class Family:
             "kv_channels": model.kv_channels < 1 and "leaves no width for a head",
             "moe_router_topk": model.moe_router_topk > (model.num_moe_experts or math.inf)
             and f"is more than the {model.num_moe_experts} experts",
+            "linear_num_key_heads": model.linear_num_value_heads % model.linear_num_key_heads
+            and f"does not divide the {model.linear_num_value_heads} value heads",
+            "mamba_num_groups": (model.mamba_num_heads or 0) % model.mamba_num_groups
+            and f"does not divide the {model.mamba_num_heads} Mamba heads",
+            "window_num_query_groups": model.num_attention_heads
+            % (model.window_num_query_groups or 1)
+            and f"does not divide the {model.num_attention_heads} attention heads",
         } | model.oversized()
         names = {getattr(mapped, "megatron", None): mapped.names[0] for mapped in self.fields}
         return [Fate(names.get(k, k), "refused", str(text)) for k, text in problems.items() if text]

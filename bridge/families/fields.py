@@ -133,6 +133,24 @@ def layers_of(config: Config) -> range:
     return range(min(config.num_hidden_layers, limits.LAYERS.most))
 
 
+def by_layer[T](
+    config: Config, name: str, values: Mapping[Any, T], otherwise: Callable[[int], T]
+) -> list[T]:
+    """Translate an entry that lists something for each layer, or compute what it leaves out."""
+    layers, given = layers_of(config), config[name]
+    if not given:
+        return [otherwise(layer) for layer in layers]
+    if len(given) != len(layers) or not set(given) <= values.keys():
+        allowed = " or ".join(map(json.dumps, values))
+        raise ValueError(f"{name} needs {allowed} for each of the {len(layers)} layers")
+    return [values[value] for value in given]
+
+
+def unread(names: str, reason: str = "transformers does not read it") -> dict[str, str]:
+    """Give several ignored entries one reason."""
+    return dict.fromkeys(names.split(), reason)
+
+
 def flag(name: str, megatron: str, *, inverted: bool = False) -> Choice:
     """Map an entry that is true or false."""
     return Choice(name, {value: {megatron: value != inverted} for value in (False, True)})
@@ -190,11 +208,13 @@ class Window:
             layer has, and `layer_types` is not this family's.
         switch: The entry that turns the window on, if there is one.
         also: The entries that `slides` reads.
+        has_all_rope: Whether a model's other layers do without RoPE.
     """
 
     slides: Callable[[Config, int], Any] | None = None
     switch: str | None = None
     also: tuple[str, ...] = ()
+    has_all_rope: Callable[[Config], Any] = lambda _: False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -213,10 +233,12 @@ class Window:
         else:
             chosen = (not self.slides or self.slides(config, layer) for layer in layers)
             sliding = [int(width is not None and bool(slides)) for slides in chosen]
+        without = [1 - slides for slides in sliding]
+        nope = {"no_rope_freq": without} if self.has_all_rope(config) and any(without) else {}
         if not any(sliding):
-            return {}
+            return nope
         periods = (n for n in layers if n > 1 and sliding == [int((i + 1) % n > 0) for i in layers])
-        return {
+        return nope | {
             # Megatron's window counts the keys before the query; Hugging Face's includes the query.
             "window_size": (number(width, int) - 1, 0),
             "window_attn_skip_freq": None if all(sliding) else next(periods, sliding),
@@ -231,3 +253,29 @@ class Window:
             layers = range(model.num_layers)
             entries["layer_types"] = [SLIDING if model.has_window(i) else FULL for i in layers]
         return entries
+
+
+def repeats(name: str, stated: Callable[[Config], Any]) -> Computed:
+    """Accept an entry that transformers does not read, if it says what transformers computes."""
+
+    def check(config: Config) -> Settings:
+        if config[name] not in (None, stated(config)):
+            used = json.dumps(stated(config))[:60]
+            raise ValueError(f"transformers would compute with {used} instead")
+        return {}
+
+    return Computed((name,), check)
+
+
+def _without_rope(config: Config) -> Settings:
+    # Despite its name, transformers' list has a 1 for each layer that has RoPE.
+    every = config.no_rope_layer_interval
+    without = by_layer(config, "no_rope_layers", {1: 0, 0: 1}, lambda n: int((n + 1) % every == 0))
+    return {"no_rope_freq": without if any(without) else None}
+
+
+NO_ROPE = Computed(
+    ("no_rope_layers", "no_rope_layer_interval"),
+    _without_rope,
+    lambda m: {"no_rope_layers": [int(m.has_rope(n)) for n in range(m.num_layers)]},
+)

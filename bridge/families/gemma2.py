@@ -1,6 +1,7 @@
 """Gemma 2: four norms a layer with weights offset by one, scaled embeddings, capped logits."""
 
 from .fields import Computed, Number, Window, activation, number
+from .gemma import SCALED_EMBEDDING
 from .llama import ATTENTION_BIAS, LLAMA
 from .rules import Rename
 
@@ -25,14 +26,7 @@ GEMMA2 = LLAMA.derive(
     },
     constants={"layernorm_zero_centered_gamma": True, "post_norms": True},
     fields=[
-        Computed(
-            ("hidden_size",),
-            lambda c: {
-                "hidden_size": number(c.hidden_size, int),
-                "embedding_multiplier": c.hidden_size**0.5,
-            },
-            lambda m: {"hidden_size": m.hidden_size},
-        ),
+        SCALED_EMBEDDING,
         Computed(
             ("query_pre_attn_scalar",),
             lambda c: {"softmax_scale": number(c.query_pre_attn_scalar) ** -0.5},

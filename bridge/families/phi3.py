@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4: Llama with fused projections."""
 
-from .fields import Number, Window
+from .fields import Number, Window, unread
 from .llama import LLAMA
 from .rope import Rope
 from .rules import RegroupQKV, Rename
@@ -17,13 +17,13 @@ PHI3 = LLAMA.derive(
         "resid_pdrop": 0.0,
     },
     fields=[
-        # Here transformers reads "yarn" as LongRoPE, which Megatron does not have.
-        Rope(types=("default",), partial=True),
+        Rope(types=("default", "longrope"), partial=True),
         Window(),
         Number("resid_pdrop", "hidden_dropout", float, least=0),
     ],
     without=["attention_bias"],
-    ignored={"embd_pdrop": "transformers never applies it"},
+    ignored={"embd_pdrop": "transformers never applies it"}
+    | unread("full_attn_mod interpolate_factor lm_head_bias"),
     layer={
         "self_attention.linear_qkv.*": RegroupQKV("self_attn.qkv_proj.*"),
         "mlp.linear_fc1.*": Rename("mlp.gate_up_proj.*"),

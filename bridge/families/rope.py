@@ -1,6 +1,7 @@
 """Rotary position embeddings, in the config forms of transformers 4 and 5."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,18 @@ _SHARED = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _PARAMETERS = {
     "default": set[str](),
     "linear": {"factor"},
+    # It scales only past `max_position_embeddings`, where nothing is trained or verified.
+    "dynamic": {"factor", _ORIGINAL},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", _ORIGINAL}
     | {"mscale", "mscale_all_dim"},
 }
+_COMMON = tuple(_PARAMETERS)
+_PARAMETERS |= {
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor", _ORIGINAL},
+    "proportional": set[str](),
+}
+_GROWTH = "llama_4_scaling_beta"
 
 
 @dataclass(frozen=True)
@@ -28,18 +37,23 @@ class Rope:
         partial: Whether its attention can rotate a part of each head.
         windowed: Whether layers with a sliding window have a RoPE of their own.
         latent: Whether it serves latent attention, for which Megatron has other settings.
+        also: Further parameters that it may have.
+        width: An entry that counts the rotated part of a head, if there is one.
     """
 
-    types: tuple[str, ...] = tuple(_PARAMETERS)
+    types: tuple[str, ...] = _COMMON
     partial: bool = False
     windowed: bool = False
     latent: bool = False
+    also: tuple[str, ...] = ()
+    width: str | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
         """The entries of both forms."""
         shared = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
-        return (*shared, _ORIGINAL, *(("rope_local_base_freq",) if self.windowed else ()))
+        own = ("rope_local_base_freq" if self.windowed else None, self.width)
+        return (*shared, _ORIGINAL, *filter(None, own))
 
     def to_megatron(self, config: Config) -> Settings:
         """Give the base, the rotated share and the scaling."""
@@ -53,9 +67,12 @@ class Rope:
             local = {"rope_theta": config.rope_local_base_freq, **(by_layer.get(SLIDING) or {})}
             _kind(local, ("default",))
         rope = {"rope_theta": config.rope_theta} | given
-        kind = _kind(rope, self.types)
-        share = rope.get("partial_rotary_factor") or config.partial_rotary_factor or 1.0
-        if number(share) > 1 or (share != 1 and not (self.partial and kind != "yarn")):
+        kind = _kind({k: v for k, v in rope.items() if k not in self.also}, self.types)
+        share = rope.get("partial_rotary_factor") or config.partial_rotary_factor
+        if self.width and config[self.width] is not None:
+            share = share or number(config[self.width], int) / config.head_dim
+        share = share or 1.0
+        if number(share) > 1 or (share != 1 and not self.partial):
             raise ValueError(f"partial_rotary_factor {share} is not supported for this model")
         rope[_ORIGINAL] = config[_ORIGINAL] or rope.get(_ORIGINAL, config.max_position_embeddings)
 
@@ -67,6 +84,14 @@ class Rope:
         }
         if local:
             settings["window_rotary_base"] = number(local["rope_theta"])
+            own = local.get("partial_rotary_factor") or config.partial_rotary_factor or 1
+            if own != (1 if kind == "proportional" else share):
+                raise ValueError("layers with a window must rotate as much of a head as the others")
+        if _GROWTH in self.also:
+            settings["query_growth"] = (
+                number(rope.get(_GROWTH), least=0),
+                number(rope[_ORIGINAL], int),
+            )
         if self.latent:
             return settings | _latent(kind, rope, config)
         if kind == "linear":
@@ -76,6 +101,11 @@ class Rope:
         elif kind == "yarn":
             settings |= {f"yarn_{name}": value for name, value in _yarn(rope, config).items()}
             settings["position_embedding_type"] = "yarn"
+            settings["partial_yarn"] = None if share == 1 else (base, share)
+        elif kind == "longrope":
+            settings["long_rope"] = _long_rope(rope, config, share)
+        elif kind == "proportional":
+            settings |= {"rotary_percent": 1.0, "rope_proportion": share}
         return settings
 
     def to_hf(self, model: Architecture) -> Settings:
@@ -98,14 +128,25 @@ class Rope:
             rope |= zip(("low_freq_factor", "high_freq_factor", _ORIGINAL), bands, strict=True)
         elif model.seq_len_interpolation_factor:
             rope |= {"rope_type": "linear", "factor": model.seq_len_interpolation_factor}
+        elif model.long_rope:
+            names = (_ORIGINAL, "attention_factor", "short_factor", "long_factor")
+            values = (list(v) if isinstance(v, tuple) else v for v in model.long_rope)
+            rope |= {"rope_type": "longrope", **dict(zip(names, values, strict=True))}
+        elif model.rope_proportion:
+            rope |= {"rope_type": "proportional", "partial_rotary_factor": model.rope_proportion}
+        if model.query_growth:
+            rope |= zip((_GROWTH, _ORIGINAL), model.query_growth, strict=True)
         if self.windowed:
-            local = {"rope_type": "default", "rope_theta": model.window_rotary_base}
+            local: Settings = {"rope_type": "default", "rope_theta": model.window_rotary_base}
+            local |= {"partial_rotary_factor": model.rotary_percent} if self.partial else {}
             rope = {FULL: rope, SLIDING: local}
         return {"rope_parameters": rope}
 
 
 def _kind(rope: Settings, supported: tuple[str, ...]) -> str:
     kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind in ("su", "yarn") and "longrope" in supported:  # Phi-3's earlier names for it.
+        kind = "longrope"
     if kind not in supported:
         raise ValueError(f"the RoPE type {kind!r} is not supported, only {', '.join(supported)}")
     if unknown := sorted(rope.keys() - _SHARED - _PARAMETERS[kind]):
@@ -120,6 +161,17 @@ def _llama3(rope: Settings) -> Settings:
         "rope_scaling_factor": number(rope.get("factor")),
         "llama3_bands": None if bands == _STOCK_LLAMA3_BANDS else bands,
     }
+
+
+def _long_rope(rope: Settings, config: Config, share: float) -> tuple[Any, ...]:
+    pairs = int((config.head_dim or config.hidden_size // config.num_attention_heads) * share) // 2
+    divisors = [tuple(map(number, rope.get(f"{end}_factor") or ())) for end in ("short", "long")]
+    if any(len(each) != pairs for each in divisors):
+        raise ValueError(f"short_factor and long_factor need {pairs} numbers each")
+    original = number(rope[_ORIGINAL], int)
+    factor = max(1, number(rope.get("factor") or config.max_position_embeddings / original))
+    attention = rope.get("attention_factor") or math.sqrt(1 + math.log(factor, original))
+    return original, number(attention), *divisors
 
 
 def _yarn(rope: Settings, config: Config) -> Settings:
@@ -154,3 +206,10 @@ def _latent(kind: str, rope: Settings, config: Config) -> Settings:
     if not yarn.pop("correction_range_round_to_int"):
         raise ValueError("truncate: false is not supported with latent attention")
     return {"rope_type": "yarn"} | yarn
+
+
+def lacks_base(entries: Mapping[str, Any]) -> bool:
+    """Tell whether a config sets a scaling of RoPE, and leaves its base to the family's default."""
+    given: Any = entries.get("rope_scaling") or entries.get("rope_parameters")
+    is_scaled = isinstance(given, dict) and any(key in given for key in ("type", "rope_type"))
+    return is_scaled and not {"rope_theta", "rotary_emb_base"} & {*given, *entries}

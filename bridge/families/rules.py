@@ -4,12 +4,13 @@ In a name, `*` stands for `weight` or `bias`, and `{expert}` for an expert's num
 tensor without `{expert}` holds all experts along its first axis.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ..architecture import Architecture
 from ..boxes import Box, Shape, whole
+from ..kinds.attention import group_rows
 
 
 class Part(NamedTuple):
@@ -20,6 +21,7 @@ class Part(NamedTuple):
     box: Box
     megatron_box: Box
     transposed: bool = False
+    shift: float = 0.0
 
 
 class Rule(Protocol):
@@ -76,15 +78,20 @@ class Deinterleave:
 def _qkv_runs(model: Architecture) -> Iterator[tuple[int, int, range, range]]:
     """Yield which of q, k and v, its height, a run of its rows, and that run's place in Megatron.
 
-    Megatron keeps each group together: its query heads, then its key, then its value.
+    Megatron keeps each group together: its query heads, their gates, its key, then its value.
+    transformers keeps each gate beside its head.
     """
     groups, size = model.num_query_groups, model.kv_channels
     position = 0
     for group in range(groups):
-        for which, run in enumerate((model.num_attention_heads // groups * size, size, size)):
-            rows = range(group * run, (group + 1) * run)
-            yield which, groups * run, rows, range(position, position + run)
-            position += run
+        for which, run in enumerate(group_rows(model)):
+            start, pieces = group * run, [range(group * run, (group + 1) * run)]
+            if which == 0 and model.attention_output_gate:
+                heads = range(start, start + run, size)
+                pieces = [range(first, first + size) for first in (*heads[::2], *heads[1::2])]
+            for rows in filter(None, pieces):
+                yield which, groups * run, rows, range(position, position + len(rows))
+                position += len(rows)
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,53 @@ class RegroupQKV:
 
 
 @dataclass(frozen=True)
+class Section:
+    """Some rows of a tensor that holds several of Megatron's weights.
+
+    Attributes:
+        name: The tensor.
+        index: Which of its sections this is.
+        heights: Counts the rows of each.
+        turns: Counts how often the sections take turns, if they are interleaved.
+    """
+
+    name: str
+    index: int
+    heights: Callable[[Architecture], Sequence[int]]
+    turns: Callable[[Architecture], int] = lambda _: 1
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield one run of rows for each turn."""
+        heights, turns = self.heights(model), self.turns(model)
+        run, before = heights[self.index] // turns, sum(heights[: self.index]) // turns
+        for turn in range(turns):
+            start, own = turn * sum(heights) // turns + before, range(turn * run, (turn + 1) * run)
+            yield _rows(self.name, sum(heights), range(start, start + run), own, shape)
+
+
+@dataclass(frozen=True)
+class LessOne:
+    """A plain norm's weight, in a model in which Megatron takes every norm to be zero-centred."""
+
+    name: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield all of it."""
+        yield Part(self.name, shape, whole(shape), whole(shape), shift=-1.0)
+
+
+@dataclass(frozen=True)
+class Squeeze:
+    """The same tensor, which Hugging Face stores with a first axis of length one."""
+
+    name: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield all of it."""
+        yield Part(self.name, (1, *shape), whole((1, *shape)), whole(shape))
+
+
+@dataclass(frozen=True)
 class Transposed:
     """Another rule, for matrices that Hugging Face stores as inputs by outputs."""
 
@@ -129,5 +183,5 @@ class Transposed:
 
 
 #: Several rules are the forms in which a weight is found. The first is the one that transformers'
-#: `save_pretrained` writes.
+#: `save_pretrained` writes, and the last the one that its modules have.
 type Forms = Rule | tuple[Rule, ...]

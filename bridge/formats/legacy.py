@@ -65,6 +65,11 @@ def read_folder(folder: Path) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
             )
         ranks = _ranks(folder, files, args)
         slices = _slices(ranks, args)
+        if any(".in_proj." in key for key in slices):
+            raise InputError(
+                f"{folder} has recurrent layers, which are read only from the torch_dist format",
+                "Load it with Megatron-LM and save it with --ckpt-format torch_dist.",
+            )
         return {key: _joined(key, found, args) for key, found in slices.items()}, args
 
 

@@ -13,6 +13,8 @@ from ..boxes import Box, locate, split
 from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, TensorStore, assign, bits, read
 
 _RESULT = "bfloat16"
+_FP8 = ("float8_e4m3fn", "float8_e5m2")
+_SUPPORTED = "fp8, mxfp4 and the INT4 of compressed-tensors"
 
 
 class Quantization(Protocol):
@@ -34,12 +36,17 @@ class Quantization(Protocol):
 
 @dataclass(frozen=True)
 class Packed:
-    """The two stored tensors behind one weight, and the shapes of the weight and its scales."""
+    """The two stored tensors behind one weight, and the shapes of the weight and its scales.
+
+    Attributes:
+        unused: What else is stored for it, and concerns only its quantized form.
+    """
 
     values: str
     scales: str
     shape: tuple[int, ...]
     scales_shape: tuple[int, ...]
+    unused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class BlockFP8:
         """Return the weights that are stored this way."""
         found: dict[str, Packed] = {}
         for name, info in stored.items():
-            if info.dtype in ("float8_e4m3fn", "float8_e5m2") and len(info.shape) >= 2:
+            if info.dtype in _FP8 and len(info.shape) >= 2:
                 *experts, rows, columns = info.shape
                 scales = (*experts, -(-rows // self.rows), -(-columns // self.columns))
                 found[name] = Packed(name, f"{name}_scale_inv", info.shape, scales)
@@ -75,6 +82,65 @@ class BlockFP8:
         unpacked = _fp8_values(store.tensors[packed.values].dtype).take(bits(values), mode="wrap")
         by_element: Any = np.take(scales, row_blocks - row_blocks[0], -2)
         np.multiply(unpacked, by_element, out=unpacked)
+        return unpacked.astype(ml_dtypes.bfloat16)
+
+
+@dataclass(frozen=True)
+class TensorFP8:
+    """FP8 values with one scale for the whole weight."""
+
+    description = (
+        "FP8 weights with one scale each are dequantized to bf16, and activations are not quantized"
+    )
+
+    def find(self, stored: Mapping[str, TensorInfo]) -> dict[str, Packed]:
+        """Return the weights that are stored this way."""
+        found: dict[str, Packed] = {}
+        for name, info in stored.items():
+            if info.dtype in _FP8 and len(info.shape) == 2:
+                module, scales = name.removesuffix("weight"), f"{name}_scale_inv"
+                rank = len(stored[scales].shape) if scales in stored else 0
+                unused = (f"{module}activation_scale", f"{module}input_scale")
+                found[name] = Packed(name, scales, info.shape, (1,) * rank, unused)
+        return found
+
+    def unpack(self, store: TensorStore, packed: Packed, box: Box) -> Array:
+        """Scale a table of the 256 values, and look each byte up."""
+        scale = read(store, packed.scales).astype(np.float32).reshape(())
+        table = (_fp8_values(store.tensors[packed.values].dtype) * scale).astype(ml_dtypes.bfloat16)
+        return table.take(bits(read(store, packed.values, box)), mode="wrap")
+
+
+@dataclass(frozen=True)
+class GroupINT4:
+    """compressed-tensors' four-bit integers, eight to a word, with a scale for each group."""
+
+    group: int
+
+    @property
+    def description(self) -> str:
+        """The lossy step, in the evidence's words."""
+        return f"INT4 weights with a scale for every {self.group} are dequantized to bf16"
+
+    def find(self, stored: Mapping[str, TensorInfo]) -> dict[str, Packed]:
+        """Return the weights that are stored this way."""
+        found: dict[str, Packed] = {}
+        for name, info in stored.items():
+            if name.endswith(".weight_packed") and info.dtype == "int32" and len(info.shape) == 2:
+                weight, (rows, words) = name.removesuffix("_packed"), info.shape
+                shapes = (rows, 8 * words), (rows, -(-8 * words // self.group))
+                found[weight] = Packed(name, f"{weight}_scale", *shapes, (f"{weight}_shape",))
+        return found
+
+    def unpack(self, store: TensorStore, packed: Packed, box: Box) -> Array:
+        """Multiply in fp32, and round once. The lowest bits come first, and 8 stands for zero."""
+        rows, columns = box[0], np.asarray(box[1])
+        words = range(box[1][0] // 8, box[1][-1] // 8 + 1)
+        pairs = read(store, packed.values, (rows, words)).view(np.uint8)
+        values = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(rows), -1)
+        scales = read(store, packed.scales, (rows, range(box[1][-1] // self.group + 1)))
+        unpacked = values.take(columns - 8 * words.start, -1).astype(np.float32) - 8
+        unpacked *= scales.astype(np.float32).take(columns // self.group, -1)
         return unpacked.astype(ml_dtypes.bfloat16)
 
 
@@ -131,12 +197,27 @@ def quantization_of(config: Any) -> Quantization:
             min(rows, columns) > 0
         ):
             return BlockFP8(rows, columns)
+        case {"quant_method": "fp8", "weight_block_size": None}:
+            return TensorFP8()
         case {"quant_method": "fp8"}:
-            raise ValueError("FP8 without a weight_block_size is not supported")
+            raise ValueError("weight_block_size must be two sizes, or null for one scale")
+        case {"quant_method": "compressed-tensors"}:
+            return _compressed_tensors(config)
         case {"quant_method": str(method)}:
-            raise ValueError(f"{method} is not supported, only fp8 with block scales and mxfp4")
+            raise ValueError(f"{method} is not supported, only {_SUPPORTED}")
         case _:
-            raise ValueError("it names no quant_method; fp8 and mxfp4 are supported")
+            raise ValueError(f"it names no quant_method; {_SUPPORTED} are supported")
+
+
+def _compressed_tensors(config: Any) -> Quantization:
+    groups: Any = config.get("config_groups")
+    match config, [*groups.values()] if hasattr(groups, "values") else None:
+        case {"format": "pack-quantized"}, [
+            {"weights": {"type": "int", "num_bits": 4, "symmetric": True, "group_size": int(size)}}
+        ] if size > 0 and not (config.get("transform_config") or config.get("kv_cache_scheme")):
+            return GroupINT4(size)
+        case _:
+            raise ValueError("of compressed-tensors, only symmetric INT4 in groups is supported")
 
 
 class Dequantized:
@@ -157,7 +238,7 @@ class Dequantized:
                 listed("the scales do not fit quantization_config", problems),
                 "Check that config.json and the weights belong to the same model.",
             )
-        used = {name for packed in self.packed.values() for name in (packed.values, packed.scales)}
+        used = {name for p in self.packed.values() for name in (p.values, p.scales, *p.unused)}
         self.tensors = {name: info for name, info in store.tensors.items() if name not in used}
         self.tensors |= {name: TensorInfo(_RESULT, p.shape) for name, p in self.packed.items()}
 

@@ -13,7 +13,9 @@ from ..components import WRAPPER
 from ..families.coverage import Fate
 from ..families.family import Family
 from ..families.registry import family_of
+from ..families.rope import lacks_base
 from ..formats.quantized import Quantization, quantization_of
+from ..megatron.prediction import prediction_weights
 from ..plan import Plan, build_plan
 
 _QUANTIZATION = "quantization_config"
@@ -59,11 +61,37 @@ class HFConfig:
         problems = [f"{fate.name}: {fate.reason}" for fate in refused]
         raise InputError(listed("config.json cannot be mapped", problems), remedy)
 
-    def plan(self, names: Collection[str] = ()) -> Plan:
-        """Plan the conversion, for these Hugging Face tensors if they are known."""
-        counted_by = self.family.extra_layers
-        extra = self.family.config(self.entries)[counted_by] if counted_by else 0
-        return build_plan(self.family, self.architecture, names, extra if type(extra) is int else 0)
+    @property
+    def warnings(self) -> list[str]:
+        """What it leaves to a default, and may well have meant to say."""
+        if not (self.model and lacks_base(self.entries)):
+            return []
+        return [
+            f"config.json gives RoPE no rope_theta, so its base is the default of "
+            f"{self.model.rotary_base:,}, as in transformers. Add the one that it was trained with"
+        ]
+
+    def plan(
+        self, names: Collection[str] = (), *, loaded: bool = False, keys: Collection[str] = ()
+    ) -> Plan:
+        """Plan the conversion.
+
+        Args:
+            names: Its Hugging Face tensors, if they are known.
+            loaded: Name the linears as transformers' modules do, which its files may not.
+            keys: A checkpoint's, of whose multi-token-prediction layers it is to take care too.
+        """
+        family, model = self.family, self.architecture
+        extra = family.config(self.entries)[family.extra_layers] if family.extra_layers else 0
+        predicting = [*prediction_weights(model, keys)]
+        if predicting and not family.prediction:
+            raise InputError(
+                f"the checkpoint has multi-token-prediction layers, whose names in a "
+                f"{family.model_type} model are not known here",
+                "Export it with the tool that trained it, or save it there without those layers.",
+            )
+        extra = extra if type(extra) is int else 0
+        return build_plan(family, model, names, extra, loaded=loaded, predicting=predicting)
 
 
 def map_config(entries: Mapping[str, Any], options: Convert) -> HFConfig:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shlex
 from collections.abc import Collection, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ _ASSETS = (
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),
 )
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
+_ADAPTER = "adapter_config.json"
 _SECONDS = 20
 _DOWNLOADS = 8
 
@@ -95,6 +97,7 @@ def locate(model: str | Path) -> Location:
         path = path.parent
     if path.is_dir():
         if not (path / CONFIG).exists():
+            refuse_adapter(str(path), [file.name for file in path.glob("adapter_*")])
             raise InputError(f"{path} has no {CONFIG}", "Give the folder of a Hugging Face model.")
         return Location(str(path.resolve()), path.resolve())
     match = _HUB_ID.fullmatch(model) if isinstance(model, str) and not path.exists() else None
@@ -106,12 +109,30 @@ def locate(model: str | Path) -> Location:
     return _locate_on_hub(match["repository"], match["revision"])
 
 
+def refuse_adapter(model: str, files: Collection[str]) -> None:
+    """Refuse a model with a peft adapter, which transformers would apply when it loads it."""
+    if _ADAPTER in files:
+        merge = (
+            "import sys, peft; model, out = sys.argv[1:]; "
+            "merged = peft.AutoPeftModelForCausalLM.from_pretrained(model).merge_and_unload(); "
+            "merged.save_pretrained(out)"
+        )
+        command = shlex.join(["python", "-c", merge, model, "merged"])
+        raise InputError(
+            f"{model} holds a peft adapter, and only a whole model converts",
+            f"Merge it into its base with `{command}`, "
+            f"and copy the tokenizer's files there. For a base alone, move {_ADAPTER} away.",
+        )
+
+
 def _locate_on_hub(repository: str, revision: str | None) -> Location:
     from huggingface_hub import try_to_load_from_cache
 
     try:
         with _asking_hub(repository):
             info = _hub().model_info(repository, revision=revision, timeout=_SECONDS)
+            files = tuple(sibling.rfilename for sibling in info.siblings or ())
+            refuse_adapter(repository, files if CONFIG not in files else ())
             config = Path(_hub().hf_hub_download(repository, CONFIG, revision=info.sha))
             if try_to_load_from_cache(repository, CONFIG, revision=revision) != str(config):
                 # This notes the branch's commit in the cache, where offline runs look for it.
@@ -123,7 +144,6 @@ def _locate_on_hub(repository: str, revision: str | None) -> Location:
         folder = Path(cached).parent
         _log.warning("The Hub is out of reach; using the cached commit %s.", folder.name[:12])
         return Location(repository, folder, folder.name)
-    files = tuple(sibling.rfilename for sibling in info.siblings or ())
     return Location(repository, config.parent, info.sha, files)
 
 
@@ -180,6 +200,8 @@ def _asking_hub(repository: str) -> Generator[None]:
     sign_in = "set HF_TOKEN or run `hf auth login`"
     try:
         yield
+    except InputError:
+        raise
     except errors.GatedRepoError as error:
         raise InputError(
             f"{repository} is gated, and you have no access to it",

@@ -1,6 +1,7 @@
 """A Hugging Face model, opened for reading: its config, its plan and its tensors."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,6 +20,9 @@ from ..tensors import TensorStore, same_bits
 from . import hub
 from .config import HFConfig, map_config
 
+#: What `torch.compile`, DDP, FSDP and activation checkpointing add to a tensor's name.
+WRAPPERS = r"^(?:_orig_mod\.|module\.)+|(?<![^.])_(?:orig_mod|(?:fsdp|checkpoint)_wrapped_module)\."
+
 
 @dataclass(frozen=True)
 class Source:
@@ -31,6 +35,7 @@ class Source:
         store: Those tensors, dequantized.
         files: The files that hold them.
         seen: Those, its config and its tokenizer, as they were when it was opened.
+        is_wrapped: Whether the files' names have `WRAPPERS` in them.
     """
 
     location: hub.Location
@@ -39,6 +44,15 @@ class Source:
     store: TensorStore
     files: Sequence[Path] = ()
     seen: Snapshot = field(default_factory=Snapshot)
+    is_wrapped: bool = False
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should know of how it is read."""
+        wrapped = (
+            "the tensors' names have a wrapper's prefix, such as _orig_mod., which is left off"
+        )
+        return [*self.config.warnings, *[wrapped] * self.is_wrapped]
 
     @property
     def lossy_steps(self) -> list[str]:
@@ -86,6 +100,9 @@ def config_bytes(entries: Mapping[str, object]) -> bytes:
 
 def read_config(location: hub.Location, options: Convert) -> HFConfig:
     """Read and map a model's config."""
+    hub.refuse_adapter(
+        location.name, [*location.remote, *(p.name for p in location.folder.glob("adapter_*"))]
+    )
     return map_config(read_json(location.folder / hub.CONFIG, limits.CONFIG_BYTES), options)
 
 
@@ -122,6 +139,10 @@ def _source(
     stored: Mapping[str, StoredTensor],
     files: Sequence[Path],
 ) -> Source:
+    plain = {re.sub(WRAPPERS, "", name): tensor for name, tensor in stored.items()}
+    # A tensor that is there with and without a prefix stays, to be refused.
+    is_wrapped = len(plain) == len(stored) and plain.keys() != stored.keys()
+    stored = plain if is_wrapped else stored
     outside: dict[str, Component] = {}
     if config.text_only:
         outside = sort_into((name for name in stored if not LANGUAGE.own_name(name)), [WRAPPER])
@@ -132,4 +153,5 @@ def _source(
     if config.quantization:
         store = Dequantized(store, config.quantization)
     plan = config.plan(store.tensors)
-    return Source(location, config, replace(plan, others={**plan.others, **outside}), store, files)
+    plan = replace(plan, others={**plan.others, **outside})
+    return Source(location, config, plan, store, files, is_wrapped=is_wrapped)

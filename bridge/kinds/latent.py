@@ -35,6 +35,7 @@ class LatentConfig:
 class LatentAttention(Attention):
     """Keys and values, and perhaps queries, from a narrow latent."""
 
+    symbol, slot = "+", "mla_layer"
     local_keys: ClassVar = {}
     engine_keys: ClassVar = {
         "self_attention.q_layernorm.": "self_attention.linear_q_up_proj.layer_norm_",

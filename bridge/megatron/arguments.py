@@ -11,6 +11,11 @@ from ..architecture import Architecture
 #: Hands `--spec` the settings that no flag can.
 LAYERS_VARIABLE = "MEGAFERRY_LAYERS"
 LAYER_SPEC = "megaferry.bridge.model.spec.layer_spec"
+#: The same for a `HybridModel`: a function of the settings, and what it returns without any.
+STACK_SPEC, STACK = (
+    "megaferry.bridge.model.hybrid.stack_spec",
+    "megaferry.bridge.model.hybrid.STACK",
+)
 
 # Settings whose argument has another name, and the flags that differ from their argument's name.
 _ARGUMENTS = {
@@ -25,6 +30,8 @@ _ARGUMENTS = {
 _FLAGS = {
     "layernorm_epsilon": "--norm-epsilon",
     "layernorm_zero_centered_gamma": "--apply-layernorm-1p",
+    "dsa_indexer_rotate_activation": "--no-dsa-indexer-rotate-activation",
+    "dsa_indexer_weights_proj_use_quantization": "--no-dsa-indexer-weights-proj-use-quantization",
     "add_bias_linear": "--disable-bias-linear",
     "yarn_correction_range_round_to_int": "--no-yarn-correction-range-round-to-int",
 }
@@ -36,6 +43,7 @@ _ACTIVATIONS = {
     ("squared_relu", False): "squared_relu",
 }
 _WITHOUT_FLAG = ("softmax_scale", "beta_fast", "beta_slow")
+_STOCK_SPECS = ("", "local", "megatron.core.models.hybrid.hybrid_layer_specs.hybrid_stack_spec")
 #: What our layer spec may have set, so that a checkpoint's arguments cannot be believed on it.
 SET_BY_SPEC = (
     *_WITHOUT_FLAG,
@@ -73,12 +81,14 @@ class Launch:
 
     def __str__(self) -> str:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
-        return " ".join([*variables, "torchrun ... pretrain_gpt.py", shlex.join(self.flags)])
+        script = "pretrain_hybrid.py" if self.layer_spec == STACK else "pretrain_gpt.py"
+        return " ".join([*variables, "torchrun ...", script, shlex.join(self.flags)])
 
 
 def launch_of(model: Architecture) -> Launch:
     """Return Megatron-LM's flags for a model, with a layer spec for whatever they cannot say."""
     settings, rest = model.megatron_arguments(), model.own_layers()
+    settings.pop("is_hybrid_model", None)  # Megatron-LM infers it from the pattern.
     flags: list[str] = []
     activation = (settings.pop("activation_func"), settings.pop("gated_linear_unit"))
     if activation not in _ACTIVATIONS:
@@ -99,20 +109,23 @@ def launch_of(model: Architecture) -> Launch:
 
     defaults = {field.name: field.default for field in fields(Architecture)}
     for name, value in settings.items():
-        if value == defaults[name] and name not in _ALWAYS:
+        if value == defaults.get(name) and name not in _ALWAYS:
             continue
         flag = _FLAGS.get(name) or _flag(_ARGUMENTS.get(name, name))
         if name in _WITHOUT_FLAG:
             rest[name] = value
         elif isinstance(value, bool):
             flags.append(flag)
+        elif name == "hybrid_layer_pattern":  # It may start with a dash.
+            flags.append(f"{flag}={value}")
         elif value is not None:
             flags += [flag, _spelled(value)]
 
     if not rest and not model.needs_own_layers:
         return Launch(flags, {}, None)
     variables = {LAYERS_VARIABLE: json.dumps(rest, separators=(",", ":"))}
-    return Launch([*flags, "--spec", *LAYER_SPEC.rsplit(".", 1)], variables, LAYER_SPEC)
+    spec = STACK if model.hybrid_layer_pattern else LAYER_SPEC
+    return Launch([*flags, "--spec", *spec.rsplit(".", 1)], variables, spec)
 
 
 def _flag(argument: str) -> str:
@@ -152,4 +165,4 @@ def settings_in(args: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
         stated["activation_func"], stated["gated_linear_unit"] = next(chosen, ("gelu", False))
 
     spec = ".".join(map(str, args.get("spec") or ()))
-    return stated, None if spec in ("", "local") else spec
+    return stated, None if spec in _STOCK_SPECS else spec

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from itertools import product
 
 from ..architecture import Architecture
+from ..kinds.sparse import SparseAttention
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> lis
         for what, count in cut.items()
         if count % layout.tp
     ][:1]
+    for kind in model.kinds if layout.cp > 1 else ():
+        problems += [
+            f"parallel.tp x parallel.cp, which is {layout.tp * layout.cp}, does not divide this "
+            f"model's {count} {what}"
+            for what, count in kind.divided_with_context(model).items()
+            if count % (layout.tp * layout.cp)
+        ]
     if model.num_layers % layout.pp and not (uneven and end_stages(model.num_layers, layout.pp)):
         problems.append(
             f"parallel.pp={layout.pp} does not divide this model's {model.num_layers} layers"
@@ -57,6 +65,11 @@ def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> lis
 def expert_tp(model: Architecture, layout: Layout) -> int:
     """Return over how many ranks one expert is cut. Megatron cannot cut one that has biases."""
     return 1 if model.num_moe_experts and model.add_bias_linear else layout.tp
+
+
+def needs_sequence_parallel(model: Architecture) -> bool:
+    """Tell whether a model runs under tensor parallelism only with its sequences cut too."""
+    return any(isinstance(kind, SparseAttention) for kind in model.kinds)
 
 
 def end_stages(layers: int, stages: int) -> tuple[int, int] | None:

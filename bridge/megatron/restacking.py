@@ -1,7 +1,7 @@
 """Find a model's weights in any checkpoint, however that names, stacks and pads them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..boxes import Shape, intersect, point, whole
@@ -9,7 +9,18 @@ from ..formats.chunks import Chunk, StoredTensor
 from ..kinds.experts import EXPERTS
 from ..plan import Plan, misfit
 from ..tensors import TensorInfo
-from .weights import EMBEDDING, LAYERS, OUTPUT, Weight
+from . import prediction
+from .weights import (
+    EMBEDDING,
+    FINAL_NORM,
+    HYBRID_FINAL_NORM,
+    LAYERS,
+    MLP_PARTS,
+    OUTPUT,
+    Weight,
+    layer_of,
+    within_layer,
+)
 
 # What a trainer saves beside the model.
 _TRAINER_STATE = ("optimizer.", "chained_", "rng_state", "rerun_state_machine", "opt_param_sched")
@@ -26,6 +37,8 @@ class Restacked:
         padding: The keys with more rows than the vocabulary, each with how many more.
         unstacked: Whether layers that could share a key have one each.
         singleton: Whether each expert, and each half of a gated weight, has a key of its own.
+        renumbered: For a `GPTModel` read as a `HybridModel` or the reverse, what the checkpoint
+            calls each key.
     """
 
     tensors: dict[str, StoredTensor] = field(default_factory=dict[str, StoredTensor])
@@ -34,11 +47,18 @@ class Restacked:
     padding: dict[str, int] = field(default_factory=dict[str, int])
     unstacked: bool = False
     singleton: bool = False
+    renumbered: dict[str, str] = field(default_factory=dict[str, str])
 
 
 def restack(stored: Mapping[str, StoredTensor], plan: Plan) -> Restacked:
     """Present a checkpoint's tensors as an import would have written them. No byte is read."""
-    found, used = Restacked(), set[str]()
+    found, used = Restacked(renumbered=_renumbered(stored, plan)), set[str]()
+    if found.renumbered:
+        moved = set(found.renumbered.values())
+        kept = {key: stored[key] for key in stored if key not in moved}
+        taken = kept.keys() & found.renumbered.keys()
+        found.problems |= dict.fromkeys(taken, "is not part of this architecture")
+        stored = kept | {name: stored[key] for name, key in found.renumbered.items()}
     by_key: dict[str, list[Weight]] = defaultdict(list)
     for weight in plan.weights:
         by_key[weight.key].append(weight)
@@ -64,12 +84,26 @@ def restack(stored: Mapping[str, StoredTensor], plan: Plan) -> Restacked:
     for key in stored:
         if key not in used and not key.startswith(_TRAINER_STATE):
             found.problems[key] = "is not part of this architecture"
+            if key.startswith(prediction.PREFIX) and plan.weights[-1].depth is None:
+                found.problems[key] = "predicts further tokens, which only `export` can take along"
     return found
 
 
-def within_layer(key: str) -> str:
-    """Return a key without its `decoder.layers.` and its layer's number."""
-    return key.removeprefix(LAYERS).lstrip("0123456789").removeprefix(".")
+def _renumbered(stored: Collection[str], plan: Plan) -> dict[str, str]:
+    """Give each key the name that it has in the plan's kind of model, if it is of the other."""
+    final = next(weight.key for weight in plan.weights if weight.name.startswith(FINAL_NORM))
+    is_hybrid, norms = final.startswith(HYBRID_FINAL_NORM), [FINAL_NORM, HYBRID_FINAL_NORM]
+    own, other = norms[:: -1 if is_hybrid else 1]
+    if final in stored or final.replace(own, other) not in stored:
+        return {}
+    names = {key.replace(other, own): key for key in stored if key.startswith(other)}
+    for key in stored:
+        if (layer := layer_of(key)) is not None:
+            name = within_layer(key)
+            layer = 2 * layer + name.startswith(MLP_PARTS) if is_hybrid else layer // 2
+            # Of two keys with one name, the second is left over, and reported.
+            names.setdefault(f"{LAYERS}{layer}.{name}", key)
+    return names
 
 
 #: A stored key, the shape that it must have, and where in the whole it starts.
@@ -85,7 +119,7 @@ def _arrangements(
     if weights[0].layer is None:
         return
     name, own = within_layer(key), weights[0].shape
-    layers = [(f"{LAYERS}{w.layer}.{name}", w.index(None)) for w in weights]
+    layers = [(f"{LAYERS}{w.layer}.{name}" if w.stack else key, w.index(None)) for w in weights]
     ways = [[(k, shape[len(i) :], i + (0,) * (len(shape) - len(i))) for k, i in layers]]
     if experts := weights[0].experts:
         module = f"{EXPERTS}experts."

@@ -8,33 +8,40 @@ import yaml
 
 from ...common import limits
 from ...profiles.reading import FAST_LOADER, parse_yaml
-from ..architecture import Architecture, Model
+from ..architecture import Architecture
 from ..formats.files import DamagedError, read_header_file
-from .arguments import LAYER_SPEC
+from .arguments import LAYER_SPEC, STACK_SPEC
 
 FILE = "run_config.yaml"
 _BRIDGE = "megatron.bridge.models"
 _PRECISION_FLAGS = {"bfloat16": "bf16", "float16": "fp16"}
-# Classes that build a stock `GPTModel` from these settings and nothing else.
+# Classes that build a stock model from these settings and nothing else.
 _PLAIN_MODELS = (
     "BridgeGPTModelConfig",
     "BridgeGPTMLAModelConfig",
     "GPTModelConfig",
     "GPTModelProvider",
+    "HybridModelConfig",
+    "HybridModelProvider",
+    "MambaModelProvider",
     "MLAModelProvider",
 )
+_SPEC_FIELDS = ("transformer_layer_spec", "hybrid_stack_spec", "mamba_stack_spec")
 _PLAIN_SPECS = (
     ".default_layer_spec",
     ".local_layer_spec",
     ".transformer_engine_layer_spec",
     ".get_gpt_decoder_block_spec",
+    ".get_transformer_block_with_experimental_attention_variant_spec",
+    ".get_default_hybrid_stack_spec",
+    ".get_default_mamba_stack_spec",
 )
 
 
 def write(model: Architecture, dtype: str) -> bytes:
     """Return the file with which Megatron-Bridge loads a checkpoint."""
     latent = "MLA" if model.multi_latent_attention else ""
-    arguments = model.group(Model)
+    arguments = model.model_arguments()
     arguments["seq_length"] = arguments.pop("max_sequence_length")
     transformer = {
         "_target_": f"{_BRIDGE}.transformer_config.{latent}TransformerConfig",
@@ -49,7 +56,11 @@ def write(model: Architecture, dtype: str) -> bytes:
         **arguments,
         "transformer": transformer,
     }
-    if model.needs_own_layers:
+    if model.hybrid_layer_pattern:
+        described["_builder_"] = f"{_BRIDGE}.hybrid.HybridModelBuilder"
+        described["_target_"] = f"{_BRIDGE}.hybrid.HybridModelConfig"
+        described["hybrid_stack_spec"] = {"_target_": STACK_SPEC, **model.own_layers()}
+    elif model.needs_own_layers:
         spec = {"_target_": LAYER_SPEC, "_partial_": True, **model.own_layers()}
         described["transformer_layer_spec"] = spec
     # Without these, both loaders would look for an optimizer and random state.
@@ -66,11 +77,14 @@ def read(path: Path) -> tuple[dict[str, Any], str | None]:
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise DamagedError(f"{path} does not describe a model: {error}") from error
 
-    custom, spec = None, _target(described.get("transformer_layer_spec"))
+    given = next(filter(None, (described.get(name) for name in _SPEC_FIELDS)), None)
+    custom, spec = None, _target(given)
     if not str(described.get("_target_")).endswith(_PLAIN_MODELS):
         custom = str(described.get("_target_"))
-    elif spec == LAYER_SPEC and "_partial_" in described["transformer_layer_spec"]:
-        stated |= described["transformer_layer_spec"]
+    elif isinstance(given, dict) and (
+        spec == STACK_SPEC or (spec == LAYER_SPEC and "_partial_" in given)
+    ):
+        stated |= cast("dict[str, Any]", given)
     elif spec and not spec.endswith(_PLAIN_SPECS):
         custom = spec
     # Megatron-LM writes the padded size here.

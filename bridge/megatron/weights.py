@@ -1,16 +1,21 @@
-"""The weights that Megatron-Core's `GPTModel` has, and their keys in a checkpoint."""
+"""The weights that Megatron-Core's model has, and their keys in a checkpoint."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
 from ..architecture import Architecture
 from ..boxes import Shape
-from ..kinds.base import Parameter, norm
+from ..kinds.base import Kind, Parameter, norm
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 LAYERS = "decoder.layers."
+#: The last norm of a `GPTModel`, and that of a `HybridModel`.
+FINAL_NORM, HYBRID_FINAL_NORM = "decoder.final_layernorm.", "decoder.final_norm."
+#: How the names and keys of a layer's MLP start.
+MLP_PARTS = ("mlp.", "pre_mlp_", "post_mlp_", "pre_shared_", "post_ffn_", "layer_scalar")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +31,8 @@ class Weight:
         stack: How many layers share the key, or `None` if it is this layer's alone.
         experts: How many experts share the key, or `None`.
         fp32: Whether it keeps its precision when the model is cast.
+        adaptable: Whether its linear may get an adapter.
+        depth: For a weight that predicts further tokens, the number of its layer among those.
     """
 
     name: str
@@ -36,11 +43,18 @@ class Weight:
     stack: int | None = None
     experts: int | None = None
     fp32: bool = False
+    adaptable: bool = True
+    depth: int | None = None
 
     @property
     def leading_shape(self) -> Shape:
         """The axes that the key has before the weight's own."""
         return tuple(size for size in (self.stack, self.experts) if size)
+
+    @property
+    def is_in_mlp(self) -> bool:
+        """Whether it belongs to its layer's MLP."""
+        return self.name.startswith(MLP_PARTS)
 
     def index(self, expert: int | None) -> Shape:
         """Return where the weight lies along the leading axes."""
@@ -59,16 +73,40 @@ def weights_of(model: Architecture) -> list[Weight]:
     if model.position_embedding_type == "learned_absolute":
         shape = (model.max_sequence_length, hidden)
         before.append(Parameter("embedding.position_embeddings.weight", shape))
-    after = [*norm(model, "decoder.final_layernorm", hidden)]
+    after = [*norm(model, FINAL_NORM.removesuffix("."), hidden)]
     if not model.share_embeddings_and_output_weights:
         after.append(Parameter(OUTPUT, (vocabulary, hidden)))
+    final = {FINAL_NORM: HYBRID_FINAL_NORM} if has_hybrid_final_norm(model) else {}
     # Megatron stacks each weight over the layers, unless the layers may differ.
-    stack = model.num_layers if model.moe_layer_freq == 1 and len(model.kinds) == 2 else None
+    may_differ = model.hybrid_layer_pattern or model.has_own_layer_keys or len(model.kinds) != 2
+    is_stacked = model.moe_layer_freq == 1 and not model.linear_attention_freq and not may_differ
+    stack = model.num_layers if is_stacked else None
     return [
         *(Weight(name, None, shape, name) for name, shape, *_ in before),
         *(weight for layer in range(model.num_layers) for weight in _layer(model, layer, stack)),
-        *(Weight(name, None, shape, name) for name, shape, *_ in after),
+        *(Weight(name, None, shape, _renamed(name, final)) for name, shape, *_ in after),
     ]
+
+
+def has_hybrid_final_norm(model: Architecture) -> bool:
+    """Tell whether the last norm has that key, as also in Megatron-Bridge's Falcon-H1."""
+    return bool(model.hybrid_layer_pattern or model.parallel_mamba)
+
+
+def module_of(name: str) -> str:
+    """Return the module of a weight's name or key, which may end in a section's."""
+    return re.sub(r"\.(weight|bias)\.\w+$|\.\w+$", "", name, count=1)
+
+
+def within_layer(key: str) -> str:
+    """Return a key without its `decoder.layers.` and its layer's number."""
+    return key.removeprefix(LAYERS).lstrip("0123456789").removeprefix(".")
+
+
+def layer_of(key: str) -> int | None:
+    """Return the number of Megatron's layer that a key names, if it names one."""
+    number = key.removeprefix(LAYERS).partition(".")[0]
+    return int(number) if key.startswith(LAYERS) and number.isdecimal() else None
 
 
 def count_parameters(model: Architecture) -> int:
@@ -81,7 +119,7 @@ def extra_state_keys(model: Architecture) -> list[str]:
     keys: dict[str, None] = {}
     for weight in weights_of(model):
         for key in filter(None, (weight.key, weight.alias)):
-            module = key.rpartition(".")[0]
+            module = module_of(key)
             if module.startswith("decoder.") and not module.endswith(("router", "shared_experts")):
                 for expert in weight.each_expert():
                     index = ".".join(map(str, weight.index(expert) or (0,)))
@@ -91,14 +129,22 @@ def extra_state_keys(model: Architecture) -> list[str]:
 
 
 def _layer(model: Architecture, layer: int, stack: int | None) -> Iterator[Weight]:
-    prefix = LAYERS if stack else f"{LAYERS}{layer}."
-    mixer, mlp = model.kinds_of(layer)
-    local_keys, engine_keys = mixer.local_keys | mlp.local_keys, mixer.engine_keys | mlp.engine_keys
-    for name, shape, experts, fp32 in (*mixer.parameters(model), *mlp.parameters(model)):
-        key, alias = prefix + _renamed(name, local_keys), prefix + _renamed(name, engine_keys)
-        yield Weight(name, layer, shape, key, None if alias == key else alias, stack, experts, fp32)
+    for kind in model.kinds_of(layer):
+        local_keys, engine_keys = (
+            layer_keys(model, layer, kind, engine=on) for on in (False, True)
+        )
+        prefix = LAYERS if stack else f"{LAYERS}{model.megatron_layer(layer, kind)}."
+        for name, shape, *rest in kind.parameters(model.in_layer(layer)):
+            key, alias = prefix + _renamed(name, local_keys), prefix + _renamed(name, engine_keys)
+            yield Weight(name, layer, shape, key, None if alias == key else alias, stack, *rest)
+
+
+def layer_keys(model: Architecture, layer: int, kind: Kind, *, engine: bool) -> dict[str, str]:
+    """Return the starts of names that a checkpoint spells otherwise, in the layer with a kind."""
+    kinds = [kind] if model.hybrid_layer_pattern else model.kinds_of(layer)
+    return {old: new for kind in kinds for old, new in kind.keys(model, engine=engine).items()}
 
 
 def _renamed(name: str, prefixes: dict[str, str]) -> str:
     old = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
-    return name.replace(old, prefixes[old]) if old else name
+    return name.replace(old, prefixes[old], 1) if old else name

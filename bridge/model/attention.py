@@ -14,6 +14,8 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
 from torch.nn import functional
 
+from .packs import samples_of
+
 
 def own_positions(length: int, ranks: int, rank: int, device: torch.device | None = None) -> Tensor:
     """Return the part of a sequence that Megatron gives one context-parallel rank.
@@ -35,7 +37,7 @@ def share_rotary_key(key: Tensor, config: Any) -> Tensor:
     local = config.multi_latent_attention and config.transformer_impl == "local"
     if not local or config.tensor_model_parallel_size == 1:
         return key
-    own, rotary = key[..., : config.qk_head_dim], key[..., config.qk_head_dim :]
+    own, rotary = key.tensor_split([-config.qk_pos_emb_head_dim], dim=-1)
     shared: Any = tensor_parallel.copy_to_tensor_model_parallel_region(
         rotary[..., :1, :].contiguous()
     )
@@ -67,7 +69,7 @@ class FusedAttention(DotProductAttention):
         if self.config.context_parallel_size > 1:
             gather: Any = tensor_parallel.gather_from_sequence_parallel_region
             key, value = (gather(t.contiguous(), group=self.pg_collection.cp) for t in (key, value))
-        allowed = self._allowed(len(key), samples, query.device)
+        allowed = self._allowed(len(key), samples_of(samples), query.device)
         query, key, value = (t.permute(1, 2, 0, 3) for t in (query, key, value))
         plain = self.softcap is None and self.softmax_offset is None
         if allowed is not None or not plain:

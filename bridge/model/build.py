@@ -1,10 +1,10 @@
-"""The one place where a `GPTModel` is built."""
+"""The one place where Megatron-Core's model is built."""
 
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from ...common.device import device
 from ...common.extensions import has_compiler
-from ..architecture import Architecture, Model
-from ..megatron.layouts import end_stages
+from ..architecture import Architecture
+from ..kinds.base import Kind
+from ..megatron.layouts import end_stages, needs_sequence_parallel
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 
@@ -78,6 +79,7 @@ def transformer_config(
         "context_parallel_size": parallel_state.get_context_parallel_world_size(),
         "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
+        "sequence_parallel": tp > 1 and needs_sequence_parallel(model),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
@@ -91,7 +93,10 @@ def transformer_config(
         arguments["num_layers_in_first_pipeline_stage"] = ends[0]
         arguments["num_layers_in_last_pipeline_stage"] = ends[1]
     kind: Any = MLATransformerConfig if model.multi_latent_attention else TransformerConfig
-    config = kind(**{**arguments, **(overrides or {})})
+    arguments |= overrides or {}
+    for end in ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"):
+        arguments[end] = arguments.get(end) and arguments[end] * model.halves
+    config = kind(**arguments)
     vars(config).update(model.yarn_attributes())
     return config
 
@@ -103,7 +108,7 @@ def build_chunks(
     fused_attention: bool = False,
     on: torch.device | None = None,
     **arguments: Any,
-) -> list[GPTModel]:
+) -> list[Any]:
     """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded.
 
     Args:
@@ -113,23 +118,27 @@ def build_chunks(
         fused_attention: Use `attention.FusedAttention`. The local layers get it unasked under
             context parallelism, which their own attention lacks.
         on: Where it lives, if not on this rank's device.
-        **arguments: Further arguments of `GPTModel`.
+        **arguments: Further arguments of `GPTModel` or `HybridModel`.
     """
     adapt_megatron()
     tp = config.tensor_model_parallel_size
     padded = -(-model.vocab_size // tp) * tp
-    arguments = {**model.group(Model), "vocab_size": padded, **arguments}
+    arguments = {**model.model_arguments(), "vocab_size": padded, **arguments}
     stages = config.virtual_pipeline_model_parallel_size
-    chunks: list[GPTModel] = []
+    chunks: list[Any] = []
     for stage in range(stages) if stages else [None]:
-        chunk: Any = GPTModel(
-            config,
-            block_spec(config, model, stage, fused_attention=fused_attention),
-            **arguments,
-            pre_process=parallel_state.is_pipeline_first_stage(False, stage),
-            post_process=parallel_state.is_pipeline_last_stage(False, stage),
-            vp_stage=stage,
-        )
+        arguments |= {
+            "pre_process": parallel_state.is_pipeline_first_stage(False, stage),
+            "post_process": parallel_state.is_pipeline_last_stage(False, stage),
+            "vp_stage": stage,
+        }
+        if model.hybrid_layer_pattern:
+            from .hybrid import hybrid_model
+
+            chunk: Any = hybrid_model(config, model, fused_attention=fused_attention, **arguments)
+        else:
+            spec = block_spec(config, model, stage, fused_attention=fused_attention)
+            chunk = GPTModel(config, spec, **arguments)
         if chunk.post_process and padded != model.vocab_size:
             chunk.output_layer.register_forward_hook(
                 partial(_mask_padding, model.vocab_size, padded)
@@ -138,6 +147,15 @@ def build_chunks(
         chunks.append(chunk.to(on or device(), config.params_dtype))
         keep_router_bias_wide(chunk)
     return chunks
+
+
+def layers_of(chunk: Any, model: Architecture) -> Iterator[tuple[int, Kind, Any]]:
+    """Yield each mixer and MLP that a chunk has: its layer, its kind, and Megatron's layer."""
+    held = {layer.layer_number - 1: layer for layer in chunk.decoder.layers}
+    for number in range(model.num_layers):
+        for kind in model.kinds_of(number):
+            if (layer := held.get(model.megatron_layer(number, kind))) is not None:
+                yield number, kind, layer
 
 
 def keep_router_bias_wide(model: nn.Module) -> None:

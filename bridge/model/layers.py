@@ -10,17 +10,18 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from megatron.core.models.common.embeddings import RotaryEmbedding
-from megatron.core.transformer.attention import SelfAttention
+from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
-from megatron.core.transformer.utils import sharded_state_dict_default
+from megatron.core.transformer.utils import (
+    make_sharded_tensors_for_checkpoint,
+    sharded_state_dict_default,
+)
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..architecture import Architecture
+from ..megatron.weights import HYBRID_FINAL_NORM
 from .attention import share_rotary_key
 
 
@@ -29,12 +30,14 @@ class Norm(nn.Module):
 
     returns_residual = False
 
-    def __init__(self, config: Any, hidden_size: int, eps: float = 1e-5, **_: object) -> None:
+    def __init__(
+        self, config: Any, hidden_size: int, eps: float = 1e-5, *, bias: bool = True, **_: object
+    ) -> None:
         super().__init__()
         self.eps, self.offset = eps, float(config.layernorm_zero_centered_gamma)
         self.weight = nn.Parameter(torch.full((hidden_size,), 1 - self.offset))
-        centres = config.normalization == "LayerNorm"
-        self.bias = nn.Parameter(torch.zeros(hidden_size)) if centres else None
+        self.centres = config.normalization == "LayerNorm"
+        self.bias = nn.Parameter(torch.zeros(hidden_size)) if self.centres and bias else None
         for parameter in self.parameters():
             # Unmarked, each rank would keep the gradient of its own slice alone.
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
@@ -42,7 +45,7 @@ class Norm(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """Normalize the last axis."""
         shape = self.weight.shape
-        if self.bias is not None:
+        if self.centres:
             return functional.layer_norm(
                 hidden, shape, self.weight + self.offset, self.bias, self.eps
             )
@@ -51,6 +54,16 @@ class Norm(nn.Module):
         # In 16 bits, adding one would round most of a small weight away.
         weight = self.weight.float() + self.offset
         return functional.rms_norm(hidden.float(), shape, weight, self.eps).type_as(hidden)
+
+
+class FinalNorm(Norm):
+    """The last norm of a `GPTModel`, under the key that it has in a `HybridModel`."""
+
+    def sharded_state_dict(self, prefix: str, *_: object, **__: object) -> Any:
+        """Describe the weight."""
+        described = make_sharded_tensors_for_checkpoint(self.state_dict(keep_vars=True), prefix)
+        replace_prefix_for_sharding(described, prefix, HYBRID_FINAL_NORM)
+        return described
 
 
 @cache
@@ -135,20 +148,6 @@ def scaled_residual(add: Callable[..., Any], multiplier: float) -> Callable[...,
     return choose
 
 
-class OwnRopeAttention(SelfAttention):
-    """Attention with a RoPE of its own instead of the model's."""
-
-    def __init__(self, *args: Any, rope: Callable[[], RotaryEmbedding], **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.rope = rope()
-
-    def forward(self, *args: Any, rotary_pos_emb: Any = None, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """Attend, with our frequencies at the positions that the model's cover."""
-        packed = kwargs.get("packed_seq_params") is not None
-        length = len(rotary_pos_emb) * (1 if packed else self.config.context_parallel_size)
-        return super().forward(*args, rotary_pos_emb=self.rope(length, packed_seq=packed), **kwargs)
-
-
 class LatentCoreAttention(DotProductAttention):
     """The local attention, made to accept the two widths that latent attention passes it."""
 
@@ -168,34 +167,41 @@ class FullQueryAttention(MLASelfAttention):
         return vars(submodules) | {"q_layernorm": IdentityOp}
 
 
-class SigmoidRouter(TopKRouter):
-    """Megatron normalizes sigmoid scores if it picks several experts. This one is told whether."""
+class Replicated(nn.Linear):
+    """What Transformer Engine calls a duplicated linear: every rank has all of it."""
 
-    def __init__(self, *args: Any, normalizes: bool, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.normalizes = normalizes
+    parallel_mode = None
 
-    def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Choose experts as Megatron does, and weigh them again."""
-        stock, chosen = super().routing(logits, *args, **kwargs)
-        scores = logits.view_as(stock).float().sigmoid() * chosen
-        if self.normalizes:
-            scores = scores / (scores.sum(dim=-1, keepdim=True) + 1e-20)
-        scores = scores * (self.config.moe_router_topk_scaling_factor or 1)
-        # The balancing loss is attached to the stock scores, so they stay in the graph.
-        return scores.type_as(stock) + 0 * stock, chosen
+    def __init__(self, inputs: int, outputs: int, *, config: Any, bias: bool, **_: object) -> None:
+        super().__init__(inputs, outputs, bias, dtype=config.params_dtype)
+        self.config = config
+        for parameter in self.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Multiply, and leave no bias to add."""
+        return super().forward(hidden), None
 
 
-def own_rope(model: Architecture, *, windowed: bool) -> RotaryEmbedding:
-    """Return the RoPE of an `OwnRopeAttention`."""
-    base: Any = model.window_rotary_base if windowed else model.rotary_base
-    rope: Any = RotaryEmbedding(
-        model.kv_channels, model.rotary_percent, rotary_base=base, use_cpu_initialization=True
-    )
-    if model.llama3_bands and not windowed:
-        factor = model.rope_scaling_factor
-        rope.inv_freq = rope._apply_scaling(rope.inv_freq, factor, *model.llama3_bands)
-    return rope
+def with_scaled_gate(mlp: Any, multiplier: float) -> Any:
+    """Wrap an MLP's builder, so that the gate is scaled before its activation."""
+
+    def build(config: Any, **kwargs: Any) -> Any:
+        own = copy(config)
+        own.activation_func = lambda gate: config.activation_func(gate * multiplier)
+        own.bias_activation_fusion = own.use_te_activation_func = False
+        return mlp(config=own, **kwargs)
+
+    return build
+
+
+def with_sizes(linear: Any, *, inputs: int | None = None, outputs: int | None = None) -> Any:
+    """Wrap a linear's builder, so that it gets other sizes than Megatron computes."""
+
+    def build(stock_inputs: int, stock_outputs: int, **kwargs: Any) -> Any:
+        return linear(inputs or stock_inputs, outputs or stock_outputs, **kwargs)
+
+    return build
 
 
 def with_own_submodules(builder: Any) -> Any:

@@ -73,8 +73,13 @@ class _Held(NamedTuple):
 
 
 @torch.no_grad()
-def stream_live(model: Sequence[nn.Module] | nn.Module, plan: Plan) -> Iterator[tuple[str, Tensor]]:
-    """Assemble each Hugging Face tensor on every rank, from the ranks that hold its parts."""
+def stream_live(
+    model: Sequence[nn.Module] | nn.Module, plan: Plan, *, shifted: bool = True
+) -> Iterator[tuple[str, Tensor]]:
+    """Assemble each Hugging Face tensor on every rank, from the ranks that hold its parts.
+
+    Gradients are not `shifted`, where their weights are.
+    """
     slices = sharded_tensors([model] if isinstance(model, nn.Module) else model)
     holders = _holders(slices, plan)
     for name, shape in plan.hf_shapes.items():
@@ -87,6 +92,8 @@ def stream_live(model: Sequence[nn.Module] | nn.Module, plan: Plan) -> Iterator[
                     data = slices[held.place].data
                     part.copy_(data.view(shape_of(held.box))[locate(shared, held.box)])
                 dist.broadcast(part, held.rank)
+                if move.shift and shifted:
+                    part = part.float() + move.shift
                 out = part.new_empty(shape) if out is None else out
                 part = part.view(part.shape[-move.rank :])
                 out[locate(back.source_of(shared), whole(shape))] = (

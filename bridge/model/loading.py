@@ -4,6 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from ...common.errors import InputError
 from ..megatron.checkpoint import Checkpoint
-from ..megatron.restacking import within_layer
+from ..megatron.weights import within_layer
 from ..plan import Plan
 from .build import keep_router_bias_wide
 
@@ -58,18 +59,16 @@ class Loader:
         found = self._found
         layout = {"non_homogeneous_layers": True} if found.unstacked else {}
         slices = sharded_tensors(chunks, singleton_local_shards=found.singleton, **layout)
-        renamed = {
-            within_layer(key): within_layer(found.spellings[first][0])
-            for key in (*self._plan.megatron, *self._plan.aliases)
-            if (first := self._plan.first_key(key)) in found.spellings
-            and key not in found.spellings[first]
-        }
+        present = found.renumbered or self._checkpoint.stored
+        renamed: dict[str, dict[str, None]] = defaultdict(dict)
+        for key in (*self._plan.megatron, *self._plan.aliases):
+            for spelling in found.spellings.get(self._plan.first_key(key), ()):
+                renamed[within_layer(key)][within_layer(spelling)] = None
         for piece in slices:
-            if (
-                piece.key not in self._checkpoint.stored
-                and (leaf := within_layer(piece.key)) in renamed
-            ):
-                piece.key = piece.key.removesuffix(leaf) + renamed[leaf]
+            leaf = within_layer(piece.key)
+            others = (piece.key.removesuffix(leaf) + other for other in renamed[leaf])
+            key = next((key for key in (piece.key, *others) if key in present), piece.key)
+            piece.key = found.renumbered.get(key, key)
         return slices
 
     @torch.no_grad()

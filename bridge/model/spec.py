@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from megatron.core import activations
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
-from megatron.core.models.gpt import GPTModel
+from megatron.core.models.backends import get_backend
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
@@ -22,10 +23,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...common.errors import InputError
-from ..architecture import Architecture, OwnLayers
+from ..architecture import Architecture
+from ..kinds.attention import needs_torch_attention
+from ..kinds.experts import EXPERTS
+from ..kinds.sparse import SparseAttention
 from ..megatron.arguments import LAYERS_VARIABLE
-from . import layers
+from ..megatron.weights import layer_keys
+from ..own_layers import OwnLayers
+from . import blocks, layers
 from .attention import FusedAttention
+from .cpu import adapt_to_cpu
 
 __all__ = ["layer_spec"]
 
@@ -52,7 +59,19 @@ def layer_spec(config: Any, vp_stage: int | None = None, **settings: Any) -> Any
         **settings: What `megaferry inspect` lists under `own_layers`. Without any, they are read as
             JSON from `MEGAFERRY_LAYERS`.
     """
-    transformer = config.transformer
+    model = stated_model([config.transformer, config], settings, config.seq_length)
+    return block_spec(config.transformer, model, vp_stage)
+
+
+def stated_model(holders: list[Any], settings: dict[str, Any], length: int) -> Architecture:
+    """Return the model that another trainer's configs and our settings describe together.
+
+    Args:
+        holders: Its `TransformerConfig`, and then any config around that. They are corrected.
+        settings: As for `layer_spec`.
+        length: The longest sequence.
+    """
+    transformer, settings = holders[0], dict(settings)
     if not settings and LAYERS_VARIABLE in os.environ:
         settings = json.loads(os.environ[LAYERS_VARIABLE])
     elif not settings and not _may_need_no_settings(transformer):
@@ -66,52 +85,92 @@ def layer_spec(config: Any, vp_stage: int | None = None, **settings: Any) -> Any
         settings["activation_func"] = ACTIVATIONS[settings["activation_func"]]
         settings["bias_activation_fusion"] = False
     for name, value in settings.items():
-        holders = [holder for holder in (config, transformer) if hasattr(holder, name)]
-        if not holders:
+        if not (having := [holder for holder in holders if hasattr(holder, name)]):
             raise InputError(f"this layer spec has no setting {name}", "Copy them from `inspect`.")
-        for holder in holders:
+        for holder in having:
             setattr(holder, name, value)
 
     stated = {
         field.name: getattr(holder, field.name)
         for field in fields(Architecture)
-        for holder in (transformer, config)
+        for holder in holders
         if hasattr(holder, field.name)
     }
-    model = Architecture.of(stated | own | {"max_sequence_length": config.seq_length})
-    return block_spec(transformer, model, vp_stage)
+    return Architecture.of({"vocab_size": 0} | stated | own | {"max_sequence_length": length})
 
 
 def _may_need_no_settings(config: Any) -> bool:
-    return config.multi_latent_attention or (config.num_moe_experts and config.add_bias_linear)
+    experts = config.num_moe_experts and (config.add_bias_linear or config.moe_latent_size)
+    kinds = config.multi_latent_attention or config.linear_attention_freq or config.is_hybrid_model
+    return kinds or experts
 
 
 def block_spec(
     config: Any, model: Architecture, vp_stage: int | None = None, *, fused_attention: bool = False
 ) -> Any:
-    """Return the spec of this stage's layers, for a `TransformerConfig`."""
-    engine = config.transformer_impl == "transformer_engine"
-    block: Any = get_gpt_decoder_block_spec(
-        config, use_transformer_engine=engine, vp_stage=vp_stage
-    )
+    """Return the spec of this stage's layers in a `GPTModel`, for a `TransformerConfig`."""
+    engine, plain = config.transformer_impl == "transformer_engine", copy(config)
+    plain.experimental_attention_variant = None
+    block: Any = get_gpt_decoder_block_spec(plain, use_transformer_engine=engine, vp_stage=vp_stage)
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
-    block.layer_specs = [_copied(spec) for spec in block.layer_specs]
-    own_norms = not engine and (config.layernorm_zero_centered_gamma or config.sequence_parallel)
-    if own_norms:
-        block.layer_norm = layers.Norm
-    for number, spec in enumerate(block.layer_specs, start=first):
-        layer = spec.submodules
-        if own_norms:
-            _use_own_norms(layer)
-        for kind in model.kinds_of(number):
-            kind.adapt_spec(layer, model, number, engine=engine)
-        if fused_attention or (config.context_parallel_size > 1 and not engine):
-            layer.self_attention.submodules.core_attention = FusedAttention
-        if (scale := model.residual_multiplier) != 1:
-            layer.self_attn_bda = layers.scaled_residual(layer.self_attn_bda, scale)
-            layer.mlp_bda = layers.scaled_residual(layer.mlp_bda, scale)
-    setattr(config, _MARK, model.own_layers())
+    block.layer_specs = [
+        adapted(spec, config, model, number, fused_attention=fused_attention)
+        for number, spec in enumerate(block.layer_specs, start=first)
+    ]
+    if _needs_own_norms(config, model):
+        block.layer_norm = partial(layers.Norm, bias=model.norm_bias)
+    if model.parallel_mamba:
+        block.layer_norm = layers.FinalNorm
+    config.hetereogenous_dist_checkpoint |= model.has_own_layer_keys
+    mark(config, model)
     return block
+
+
+def mark(config: Any, model: Architecture) -> None:
+    """Prepare for building a model, once the specs have imported all its modules."""
+    setattr(config, _MARK, model.own_layers())
+    adapt_to_cpu()
+
+
+def adapted(
+    spec: Any, config: Any, model: Architecture, number: int, *, fused_attention: bool
+) -> Any:
+    """Return a copy of Megatron's spec of an attention and an MLP, made into a model's layer."""
+    engine, spec = config.transformer_impl == "transformer_engine", _copied(spec)
+    layer, kinds = spec.submodules, model.kinds_of(number)
+    if engine and (
+        not model.pre_norms or not model.norm_bias or model.shared_norm or model.parallel_mamba
+    ):
+        _unfuse_norms(layer, model)
+    if _needs_own_norms(config, model):
+        _use_own_norms(layer, partial(layers.Norm, bias=model.norm_bias))
+    if not model.pre_norms:
+        layer.input_layernorm = IdentityOp
+    if not model.pre_norms or model.shared_norm:
+        layer.pre_mlp_layernorm = IdentityOp
+    for kind in kinds:
+        kind.adapt_spec(layer, model, number, engine=engine)
+
+    modules, is_cut = layer.self_attention.submodules, config.context_parallel_size > 1
+    is_fused = fused_attention or needs_torch_attention(model) or (is_cut and not engine)
+    if (
+        is_fused
+        and hasattr(modules, "core_attention")
+        and not isinstance(kinds[0], SparseAttention)
+    ):
+        modules.core_attention = FusedAttention
+    if (scale := model.residual_multiplier) != 1:
+        layer.self_attn_bda = layers.scaled_residual(layer.self_attn_bda, scale)
+        layer.mlp_bda = layers.scaled_residual(layer.mlp_bda, scale)
+    if model.parallel_block:
+        spec.module = blocks.ParallelLayer
+        spec.params = spec.params | {"shares_norm": model.shared_norm}
+    elif model.layer_scalars:
+        spec.module = blocks.ScaledLayer
+    keys = layer_keys(model, number, kinds[0], engine=engine)
+    keys.pop(EXPERTS, None)  # The experts rename their keys themselves.
+    layer.sharded_state_dict_keys_map = (layer.sharded_state_dict_keys_map if engine else {}) | keys
+    return spec
 
 
 def _copied(spec: Any) -> Any:
@@ -124,24 +183,43 @@ def _copied(spec: Any) -> Any:
     return spec
 
 
-def _use_own_norms(layer: Any) -> None:
+def _needs_own_norms(config: Any, model: Architecture) -> bool:
+    is_local = config.transformer_impl != "transformer_engine"
+    lacking = config.layernorm_zero_centered_gamma or config.sequence_parallel
+    return (is_local and lacking) or not model.norm_bias
+
+
+def _use_own_norms(layer: Any, norm: Any) -> None:
     attention = layer.self_attention.submodules
-    layer.input_layernorm = layer.pre_mlp_layernorm = layers.Norm
+    layer.input_layernorm = layer.pre_mlp_layernorm = norm
     for name in ("q_layernorm", "k_layernorm", "kv_layernorm"):
         if getattr(attention, name, None) not in (None, IdentityOp):
             setattr(attention, name, layers.Norm)
 
 
+def _unfuse_norms(layer: Any, model: Architecture) -> None:
+    """Take the norms out of Transformer Engine's linears."""
+    linear = get_backend("transformer_engine").column_parallel_linear()
+    layer.input_layernorm, layer.self_attention.submodules.linear_qkv = layers.Norm, linear
+    if not model.parallel_mamba:
+        layer.pre_mlp_layernorm, layer.mlp.keywords["submodules"].linear_fc1 = layers.Norm, linear
+
+
 def _on_registration(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """Scale the embeddings and the logits of a `GPTModel` that is being built from our spec.
+    """Scale the embeddings and the logits of a model that is being built from our spec.
 
     A spec reaches neither, and Megatron-LM lets us supply nothing but the spec.
     """
-    if module is None or not isinstance(parent, GPTModel) or not hasattr(parent.config, _MARK):
+    if (
+        not isinstance(parent, LanguageModule)
+        or module is None
+        or not hasattr(parent.config, _MARK)
+    ):
         return
     own = OwnLayers(**getattr(parent.config, _MARK))
-    if name == "embedding" and own.embedding_multiplier != 1:
-        module.register_forward_hook(partial(_scale_embeddings, own))
+    # Only when it builds its decoder does a `HybridModel` read the spec.
+    if name == "decoder" and own.embedding_multiplier != 1 and hasattr(parent, "embedding"):
+        parent.get_submodule("embedding").register_forward_hook(partial(_scale_embeddings, own))
     if name == "output_layer" and (own.logits_divisor != 1 or own.final_logit_softcapping):
         module.register_forward_hook(partial(_scale_logits, own))
 

@@ -3,7 +3,7 @@
 import pytest
 from workbench import MODELS, Case, apart, plain_loop
 
-from tiny import FAMILIES, tensors_in
+from tiny import CLASSIC, QUICK, has_experts, tensors_in
 
 TOLERANCE, NOTICED = 1e-5, 1e-4
 #: bf16 keeps three digits, and the two kinds of layers round at different places.
@@ -19,13 +19,13 @@ WHOLE_SEQUENCE = {"parallel.sequence": False}
 
 def exact(family, settings=None):
     """A case in fp32 with every part of Transformer Engine at work."""
-    has_experts = any("expert" in key for key in FAMILIES[MODELS.get(family, [family])[0]])
-    balanced = {"train.balancing_loss": 0.1} if has_experts else {}
+    is_sparse = has_experts(MODELS.get(family, [family])[0])
+    balanced = {"train.balancing_loss": 0.1} if is_sparse else {}
     return Case(ITS_ATTENTION | balanced | (settings or {}), family)
 
 
 ONE_RANK = {
-    **{family: exact(family) for family in FAMILIES},
+    **{family: exact(family) for family in (*QUICK, "qwen3")},
     "fp32": Case(),
     "bf16": Case(BF16),
     "bf16_sinks": Case(BF16, "gpt_oss"),
@@ -36,8 +36,9 @@ ONE_RANK = {
     "own_epsilon": exact("own_epsilon"),
 }
 MORE_AT_ONE = {
-    **{f"dora_{family}": exact(family, DORA) for family in FAMILIES if family != "gpt2"},
-    **{f"bf16_{family}": Case(BF16, family) for family in FAMILIES},
+    **{family: exact(family) for family in CLASSIC if family not in ONE_RANK},
+    **{f"dora_{family}": exact(family, DORA) for family in CLASSIC if family != "gpt2"},
+    **{f"bf16_{family}": Case(BF16, family) for family in CLASSIC},
     # With a choice among groups of experts, the local layers' bf16 is 0.03 from their own fp32.
     **{f"bf16_{name}": Case(BF16, f"unrouted_{name}") for name in ("glm4_moe", "deepseek_v3")},
     "full_query": exact("full_query"),
@@ -57,9 +58,9 @@ TWO_RANKS = {
     "dora_tp_latent": ("dora_latent", TP),
 }
 MORE_AT_TWO = {
-    **{f"tp_{family}": (family, TP) for family in FAMILIES},
-    **{f"dp_{family}": (family, {}) for family in FAMILIES},
-    **{f"tp_dora_{family}": (f"dora_{family}", TP) for family in FAMILIES if family != "gpt2"},
+    **{f"tp_{family}": (family, TP) for family in CLASSIC},
+    **{f"dp_{family}": (family, {}) for family in CLASSIC},
+    **{f"tp_dora_{family}": (f"dora_{family}", TP) for family in CLASSIC if family != "gpt2"},
     "tp_dora_gpt2": ("dora_biases", TP),
     "vp": ("llama", PP | {"parallel.vp": 2}),
     "recomputed": ("mixtral", PP | {"parallel.recompute": "full"}),

@@ -14,7 +14,7 @@ from workbench import Case, apart, plain_loop
 
 from megaferry.training.backends import checkpoints
 from megaferry.training.run import train
-from tiny import FAMILIES, hf_logits, tensors_in, tokens
+from tiny import CLASSIC, has_experts, hf_logits, tensors_in, tokens
 
 pytestmark = pytest.mark.gpu
 needs_engine = pytest.mark.skipif(not find_spec("transformer_engine"), reason="needs the extra te")
@@ -31,10 +31,6 @@ FP32_TOLERANCE, BF16_TOLERANCE, FP8_TOLERANCE = 1e-4, 5e-2, 2e-1
 TOLERANCES = {"fp32": FP32_TOLERANCE, "bf16": 1e-2}
 
 
-def has_experts(family):
-    return any("expert" in key for key in FAMILIES[family])
-
-
 def case(backend, precision, model="llama", settings=None, **rest):
     # Detection has a test of its own, so that a fault in it fails no other.
     common = {"train.precision": precision, "stragglers.enabled": False}
@@ -48,7 +44,7 @@ def case(backend, precision, model="llama", settings=None, **rest):
 
 def families(backend, precision):
     planted = {"megatron": "attend_across_samples", "fsdp2": "ignore_positions"}
-    cases = {family: case(backend, precision, family) for family in FAMILIES}
+    cases = {family: case(backend, precision, family) for family in CLASSIC}
     cases["leaky"] = case(backend, precision, fault=planted[backend])
     if precision == "bf16":
         cases["slower"] = case(backend, precision, "deepseek_v3", {"train.lr": 5e-4})
@@ -152,7 +148,7 @@ def transformers_losses(gpu, name, model=None):
 
 
 @every_backend_and_precision
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CLASSIC)
 def test_a_family_gives_the_losses_of_transformers(gpu, measured, family, backend, precision):
     expected = transformers_losses(gpu, family)
     found = measured(gpu.losses(family), expected)

@@ -6,12 +6,22 @@ import peft
 import pytest
 import torch
 import transformers
-from workbench import Case, apart, batches_of, chat, plain_loop, summed_loss, write_lines
+from workbench import (
+    Case,
+    apart,
+    assert_same_run,
+    batches_of,
+    chat,
+    plain_loop,
+    summed_loss,
+    unbalanced,
+    write_lines,
+)
 
 from megaferry.bridge.formats.chunks import ChunkStore
 from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.tensors import read
-from tiny import FAMILIES, hf_logits, tensors_in, tokens
+from tiny import QUICK, hf_logits, tensors_in, tokens
 
 TOLERANCE = 1e-5
 #: A planted fault must move the losses by at least this much.
@@ -28,15 +38,8 @@ GROWN = {"train.add_tokens": ["<a>", "<b>"], "train.lr": 1e-9} | SAVES
 WHOLE_SEQUENCE = {"parallel.sequence": False}
 
 
-def unbalanced(family):
-    """Without the balancing that transformers does not do."""
-    if not any("expert" in key for key in FAMILIES[family]):
-        return {}
-    return {"train.balancing_loss": 0, "megatron.moe_router_bias_update_rate": 0}
-
-
 ONE_RANK = {
-    **{family: Case(unbalanced(family), family) for family in FAMILIES},
+    **{family: Case(unbalanced(family), family) for family in QUICK},
     "dense": Case(SAVES | VALIDATES, "tied"),
     "text": Case(TEXT),
     "unpacked": Case({"data.packing": False}),
@@ -119,12 +122,6 @@ FOUR_RANKS = {
     "tp_ep": like("sigmoid", TP | EP),
     "dora_tp_pp": like("dora", TP | PP),
 }
-#: Every family with its tensors cut, and those with layers or positions of their own otherwise too.
-EVERY_FAMILY = {
-    **{f"{family}_at_tp": like(family, TP) for family in FAMILIES},
-    **{f"{family}_at_pp": like(family, PP) for family in ("gemma2", "qwen2", "granite")},
-    **{f"{family}_at_cp": like(family, CP) for family in ("gpt2", "gpt_oss", "deepseek_v3")},
-}
 
 
 def cases_in(table):
@@ -149,28 +146,13 @@ def four(two):
     return two
 
 
-@pytest.fixture(scope="module")
-def every_family(one):
-    one.run(2, cases_in(EVERY_FAMILY))
-    return one
-
-
-def assert_same_run(bench, name, reference):
-    assert apart(bench.losses(name), bench.losses(reference)) < TOLERANCE
-    # Adam hides a gradient that is wrong by a factor, and its norm does not.
-    for metric in ("grad_norm", "validation_loss", "balancing_loss"):
-        ours, theirs = bench.metric(name, metric), bench.metric(reference, metric)
-        assert bool(ours) == bool(theirs)
-        assert ours == pytest.approx(theirs[-len(ours) :], rel=1e-4), metric
-
-
 def weights_apart(bench, name, reference):
     ours, theirs = (tensors_in(bench.exported(run)) for run in (name, reference))
     assert ours.keys() == theirs.keys()
     return max((ours[key] - theirs[key]).abs().max() for key in ours)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "dense", "text", "unpacked"])
+@pytest.mark.parametrize("name", [*QUICK, "dense", "text", "unpacked"])
 def test_one_rank_gives_the_losses_of_a_plain_transformers_loop(one, name):
     model = one.transformers_model(ONE_RANK[name].model)
     assert apart(one.losses(name), plain_loop(model, one.jobs[name])) < TOLERANCE
@@ -203,12 +185,6 @@ def test_a_mean_over_ranks_instead_of_tokens_would_be_noticed(two):
 @pytest.mark.parametrize("name", FOUR_RANKS)
 def test_four_ranks_give_the_losses_of_one(four, name):
     assert_same_run(four, name, FOUR_RANKS[name][0])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", EVERY_FAMILY)
-def test_every_family_gives_the_losses_of_one_rank(every_family, name):
-    assert_same_run(every_family, name, EVERY_FAMILY[name][0])
 
 
 def assert_still_tied(bench, name, last_rank):

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import peft
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
@@ -23,7 +24,7 @@ from megaferry.training.data.vocabulary import Vocabulary
 from megaferry.training.events import Finished, Follower, Note, Step
 from megaferry.training.launch.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
-from tiny import SIGMOID_EXPERTS, save_tiny
+from tiny import SIGMOID_EXPERTS, has_experts, hf_model, save_tiny
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
@@ -214,9 +215,7 @@ class Workbench:
         return adapted
 
     def transformers_model(self, model):
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            self.source(model), dtype=torch.float32, attn_implementation="eager"
-        )
+        return hf_model(self.source(model))
 
 
 def importing_tests(*, on_gpu=False):
@@ -277,3 +276,19 @@ def plain_loop(model, job):
 def apart(ours, theirs):
     """The largest difference between two lists of losses."""
     return max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+
+
+def unbalanced(family):
+    """Settings without the balancing that transformers does not do."""
+    if not has_experts(family):
+        return {}
+    return {"train.balancing_loss": 0, "megatron.moe_router_bias_update_rate": 0}
+
+
+def assert_same_run(bench, name, reference):
+    assert apart(bench.losses(name), bench.losses(reference)) < 1e-5
+    # Adam hides a gradient that is wrong by a factor, and its norm does not.
+    for metric in ("grad_norm", "validation_loss", "balancing_loss"):
+        ours, theirs = bench.metric(name, metric), bench.metric(reference, metric)
+        assert bool(ours) == bool(theirs)
+        assert ours == pytest.approx(theirs[-len(ours) :], rel=1e-4), metric

@@ -14,7 +14,16 @@ from megaferry.profiles import load_profile
 from megaferry.validation.gates import logits, parallel, tokenizer
 from megaferry.validation.verification import verify
 from quantize import to_fp8, to_mxfp4
-from tiny import FAMILIES, add_tokenizer, edit_tensors, save_multimodal, save_tiny
+from tiny import (
+    CLASSIC,
+    FAMILIES,
+    QUICK,
+    SAMPLE,
+    add_tokenizer,
+    edit_tensors,
+    save_multimodal,
+    save_tiny,
+)
 from verifying import first_case, gate, statuses, subject_of, verified
 
 ALWAYS = ("coverage", "config", "round_trip", "finite", "logits", "gradients")
@@ -30,7 +39,7 @@ def assert_passes(evidence, gates=ALWAYS):
     assert {statuses(evidence)[name] for name in gates} == {"passed"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", QUICK)
 def test_correct_checkpoint_passes(family, tmp_path):
     evidence = verified(*imported(tmp_path, family, dtype=torch.bfloat16))
     assert_passes(evidence)
@@ -261,7 +270,7 @@ def test_tf32_is_off_in_the_gates_and_as_before_for_the_ranks(tmp_path, monkeypa
 @pytest.mark.gpu
 @pytest.mark.parametrize("streamed", [[], ["verify.memory=1KB"]])
 @pytest.mark.parametrize("layers", ["local", "te"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*CLASSIC, *SAMPLE])
 def test_correct_checkpoint_passes_on_a_gpu(family, layers, streamed, tmp_path):
     if layers == "te":
         pytest.importorskip("transformer_engine")

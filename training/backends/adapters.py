@@ -5,17 +5,18 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...bridge.boxes import whole
+from ...bridge.boxes import Shape, whole
 from ...bridge.convert.shards import Conversion, Piece, Shard
 from ...bridge.formats import safetensors, torch_dist
 from ...bridge.formats.chunks import ChunkStore
 from ...bridge.megatron import record
-from ...bridge.megatron.weights import Weight
+from ...bridge.megatron.weights import Weight, module_of
 from ...bridge.plan import Move, Plan
 from ...bridge.tensors import Array
 from ...common.atomic import check_apart
@@ -31,48 +32,68 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
+class Linear:
+    """One of Megatron's linears.
+
+    Attributes:
+        name: Its name within its layer.
+        layer: From 0.
+        sections: The heights of the parts of its rows, each of which tensor parallelism cuts.
+    """
+
+    name: str
+    layer: int
+    sections: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Module:
     """A linear of the Hugging Face model, which fills some rows of one of Megatron's.
 
     Attributes:
         name: Its name in transformers.
         shape: Its outputs and inputs.
-        moves: Where its rows go.
+        moves: Where its rows go, each with the row at which its section starts.
     """
 
     name: str
     shape: tuple[int, ...]
-    moves: list[Move]
+    moves: list[tuple[Move, int]]
 
     def row_of(self, rows: int) -> Array:
         """Return for each row of Megatron's weight which of this module's it is, or -1."""
         found = np.full(rows, -1)
-        for move in self.moves:
-            found[move.target_box[-2]] = move.source_box[-1 if move.transposed else -2]
+        for move, first in self.moves:
+            found[first:][move.target_box[-2]] = move.source_box[-1 if move.transposed else -2]
         return found
 
 
-def adapted_modules(plan: Plan, targets: tuple[str, ...]) -> dict[Weight, list[Module]]:
+def adapted_modules(plan: Plan, targets: tuple[str, ...]) -> dict[Linear, list[Module]]:
     """Choose the modules to adapt, and find the rows of Megatron's weights that each fills."""
-    linears = {
-        (weight.key, weight.index(None)): weight
-        for weight in plan.weights
-        if ".linear_" in weight.name and len(weight.shape) == 2 and not weight.experts
-    }
-    moves: dict[tuple[Weight, str], list[Move]] = defaultdict(list)
+    # peft takes the MLP's names for those of the fused experts, in every layer.
+    mixers_only = any(weight.experts for weight in plan.weights)
+    by_module: dict[tuple[str, int], list[Weight]] = defaultdict(list)
+    for weight in plan.weights:
+        is_linear = len(weight.shape) == 2 and weight.adaptable
+        if is_linear and weight.layer is not None and not (mixers_only and weight.is_in_mlp):
+            by_module[module_of(weight.name), weight.layer].append(weight)
+    linears: dict[tuple[str, Shape], tuple[Linear, int]] = {}
+    for (name, layer), weights in by_module.items():
+        heights = [weight.shape[0] for weight in weights]
+        for weight, first in zip(weights, accumulate(heights, initial=0), strict=False):
+            linears[weight.key, weight.index(None)] = Linear(name, layer, (*heights,)), first
+    moves: dict[tuple[Linear, str], list[tuple[Move, int]]] = defaultdict(list)
     for move in plan.moves:
-        if weight := linears.get((move.target, tuple(a.start for a in move.target_box[:-2]))):
-            moves[weight, move.source.removesuffix(".weight")].append(move)
-    if any(weight.experts for weight in plan.weights):
-        # peft takes the MLP's names for those of the fused experts, in every layer.
-        moves = {key: found for key, found in moves.items() if "attention" in key[0].name}
+        if found := linears.get((move.target, tuple(a.start for a in move.target_box[:-2]))):
+            moves[found[0], move.source.removesuffix(".weight")].append((move, found[1]))
 
     names = choose([name for _, name in moves], targets)
-    chosen: dict[Weight, list[Module]] = defaultdict(list)
-    for (weight, name), found in moves.items():
+    chosen: dict[Linear, list[Module]] = defaultdict(list)
+    for (linear, name), placed in moves.items():
         if name in names:
-            shape = plan.hf[found[0].source][:: -1 if found[0].transposed else 1]
-            chosen[weight].append(Module(name, shape, found))
+            move = placed[0][0]
+            shape = plan.hf[move.source][:: -1 if move.transposed else 1]
+            chosen[linear].append(Module(name, shape, placed))
     return chosen
 
 

@@ -6,7 +6,13 @@ from itertools import product
 from math import gcd
 
 from ...bridge.architecture import Architecture
-from ...bridge.megatron.layouts import Layout, end_stages, layouts_for, misfits
+from ...bridge.megatron.layouts import (
+    Layout,
+    end_stages,
+    layouts_for,
+    misfits,
+    needs_sequence_parallel,
+)
 from ...common.errors import InputError, listed
 from ...profiles.settings import Profile
 from .costs import memory_per_rank
@@ -91,7 +97,8 @@ def is_sequence_parallel(model: Architecture, profile: Profile, layout: Layout) 
     """Tell whether tensor-parallel ranks also split the sequence, which experts require."""
     if profile.parallel.sequence is not None or layout.tp == 1:
         return bool(profile.parallel.sequence)
-    return bool(model.num_moe_experts) or profile.train.seq_len % (layout.tp * layout.cp) == 0
+    is_needed = bool(model.num_moe_experts) or needs_sequence_parallel(model)
+    return is_needed or profile.train.seq_len % (layout.tp * layout.cp) == 0
 
 
 def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
@@ -114,6 +121,8 @@ def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> It
             yield f"train.seq_len={train.seq_len} is not a multiple of parallel.tp x parallel.cp"
     elif layout.tp > 1 and model.num_moe_experts:
         yield "a mixture of experts under parallel.tp needs parallel.sequence"
+    elif layout.tp > 1 and needs_sequence_parallel(model):
+        yield "sparse attention under parallel.tp needs parallel.sequence"
     if layout.pp > 1:
         yield from _stage_problems(model, profile, layout)
     elif given.vp > 1 or given.first_stage_layers or given.last_stage_layers:

@@ -20,6 +20,7 @@ from ...bridge.plan import View
 from ...bridge.tensors import read
 from ...training.backends.adapters import WEIGHTS
 from ..evidence import FailedCase, Findings, Location, within
+from ..models.pretrained import config_of, runs_own_code
 from ..subject import Subject
 
 # In roundings of a weight's type: one of the base, one of the sum, and DoRA's scaling of both.
@@ -68,11 +69,17 @@ def with_adapter(exported: Findings, subject: Subject, adapter: Path, base: Chec
 def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple[str, float]]:
     """Merge one linear at a time, so that no model is held. Yield each error over its limit."""
     source = subject.source
-    weights, plan = base.weights(source.plan), source.plan
-    original = View(weights, plan.to_hf, plan.as_hf(weights.tensors))
-    config = transformers.AutoConfig.from_pretrained(source.location.folder)
+    # An adapter names modules, and some files name or fuse their weights otherwise.
+    plan, weights = source.config.plan(loaded=True), base.weights(source.plan)
+    original, merged = (
+        View(store, plan.to_hf, plan.as_hf(store.tensors))
+        for store in (weights, source.plan.as_megatron(source.store))
+    )
+    config, trusted = config_of(subject, source.location.folder), runs_own_code(subject)
     with torch.device("meta"):
-        hollow = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        hollow = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=trusted
+        )
     for module in hollow.modules():
         # peft puts an adapter on its linear's device. These are on the CPU, and take no memory.
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -88,17 +95,15 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
     if strays:
         return
 
-    # A model that was saved without its head lacks the prefix of transformers' names.
-    prefix = source.config.family.base
     layers = {
-        f"{name}.weight".removeprefix(prefix): module
+        f"{name}.weight": module
         for name, module in model.base_model.model.named_modules()
         if isinstance(module, peft.tuners.lora.LoraLayer)
     }
     for name in plan.hf:
-        found = to_torch(read(source.store, name))
+        found = to_torch(read(merged, name))
         expected = to_torch(read(original, name)).float()
-        if layer := layers.get(name.removeprefix(prefix)):
+        if layer := layers.get(name):
             expected = _merged(layer, expected)
         # bf16 training rounds, even where the export is then widened.
         trained = getattr(torch, subject.profile.train.dtype)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -35,8 +36,9 @@ def check(subject: Subject) -> Findings:
         notes.append(
             f"Megatron's default loader will miss {len(lacking)} items, such as {lacking[0]}"
         )
+    place = partial(place_of, halves=source.config.architecture.halves)
     cases = [
-        subject.case("coverage", f"{name} {problem}", RECONVERT, location=place_of(name))
+        subject.case("coverage", f"{name} {problem}", RECONVERT, location=place(name))
         for name, problem in problems.items()
     ]
     metrics = {"violations": len(cases), "tensors": len(source.store.tensors)}
@@ -77,7 +79,7 @@ def _row(
 
 def _lacking_extra_state(subject: Subject) -> list[str]:
     found, checkpoint = subject.found, subject.checkpoint
-    if checkpoint.is_legacy or found.unstacked or found.singleton:
+    if checkpoint.is_legacy or found.unstacked or found.singleton or found.renumbered:
         return []
     keys = extra_state_keys(subject.source.config.architecture)
     items = set(checkpoint.items)

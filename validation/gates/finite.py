@@ -11,7 +11,7 @@ from ..evidence import Findings, judged
 from ..subject import Subject, place_of
 
 # A value is not finite if all the bits of its exponent are set.
-_EXPONENT = {"float32": 0x7F800000, "float16": 0x7C00, "bfloat16": 0x7F80}
+_EXPONENT = {"float64": 0x7FF << 52, "float32": 0xFF << 23, "float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 def check(subject: Subject) -> Findings:

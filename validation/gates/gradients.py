@@ -53,7 +53,9 @@ def check(subject: Subject) -> Findings:
         for parameter in megatron.model.parameters():
             gradient = parameter.grad
             parameter.data = torch.zeros_like(parameter) if gradient is None else gradient
-        for name, gradient in stream_live(megatron.model, plan):
+        for buffer in megatron.model.buffers():
+            buffer.zero_()
+        for name, gradient in stream_live(megatron.model, plan, shifted=False):
             if wanted := expected.pop(name, None):
                 scale = max(_rms(wanted.gradient), _NEGLIGIBLE * largest, 1e-30)
                 limit = min(_CAP, MARGIN * wanted.noise / scale + FLOOR)
@@ -85,9 +87,10 @@ def _reference_gradients(
     subject: Subject, batch: Expectation
 ) -> tuple[dict[str, _Expected], dict[str, None]]:
     """Return each weight's gradient with its noise, and the names of all the model's tensors."""
-    rename = LANGUAGE.own_name if subject.source.config.text_only else str
     with open_reference(subject) as reference:
         model = reference.model
+        is_wrapper = any("language_model." in name for name in model.state_dict())
+        rename = LANGUAGE.own_name if is_wrapper else str
         weights = {new: p for name, p in model.named_parameters() if (new := rename(name))}
         names = dict.fromkeys(filter(None, map(rename, model.state_dict())))
         model.requires_grad_(True)

@@ -10,6 +10,7 @@ from torch.nn.functional import cosine_similarity
 from ..evidence import FailedCase, Figure, Findings, LayerError, Location, judged, within
 from ..models import memory
 from ..models.megatron_model import open_megatron_model
+from ..models.pretrained import stand_in
 from ..models.probes import FAR, Probe, by_length, make_probes
 from ..models.reference import open_reference
 from ..models.routing import Routing
@@ -41,8 +42,10 @@ class _Comparison:
     noise: list[float] = field(default_factory=list[float])
     cosines: list[float] = field(default_factory=list[float])
     worst_expert: dict[int, int] = field(default_factory=dict[int, int])
+    has_indexers: bool = False
 
     def add(self, expected: Expectation, found: Trace) -> None:
+        self.has_indexers = bool(expected.trace.keys)
         names = [probe.name for probe in expected.probes]
         for tap, wanted in expected.trace.streams.items():
             alike = tap in found.streams and found.streams[tap].shape == wanted.shape
@@ -87,12 +90,24 @@ class _Comparison:
         if self.worst_expert:
             metrics["misrouted_tokens"], limits["misrouted_tokens"] = self.routing.faults.total(), 0
             metrics["routing_near_ties"] = self.routing.near_ties
+        if self.has_indexers:
+            selection = self.routing.selection
+            metrics["misindexed_queries"], limits["misindexed_queries"] = (
+                selection.faults.total(),
+                0,
+            )
+            metrics["indexing_near_ties"] = selection.near_ties
         return metrics | {"noise": max(self.noise), "last_token_cosine": min(self.cosines)}, limits
 
     def diverging(self) -> Iterator[tuple[Tap, str]]:
         """Yield each tap at which something is beyond its limit, with what was seen there."""
         for layer, count in self.routing.faults.items():
             yield Tap(layer, "mlp"), f"{count} tokens go to other experts, and not by a near-tie"
+        for layer, count in self.routing.selection.faults.items():
+            yield (
+                Tap(layer, "self_attention"),
+                f"{count} queries read other keys, and not by a near-tie",
+            )
         for found in self.errors:
             if not within(found.error, found.limit):
                 on = f"on {found.probe}"
@@ -117,7 +132,8 @@ def check(
         bf16: Also report how far each side drifts in bf16.
     """
     probes, unexercised = make_probes(subject)
-    batches = [Expectation(batch) for batch in by_length(probes)]
+    far_apart = subject.source.config.architecture.long_rope is not None
+    batches = [Expectation(batch) for batch in by_length(probes, far_apart=far_apart)]
     comparison = _Comparison()
     with torch.no_grad():
         with open_reference(subject) as reference:
@@ -136,6 +152,10 @@ def check(
         diverging = [(OUTPUT, f"difference {metrics['max_abs_diff']:.2g}")]
     cases = [_case(subject, name, *diverging[0], earlier)] if diverging else []
     notes = [f"not exercised: {what}" for what in unexercised]
+    if kind := stand_in(subject):
+        notes.append(
+            f"transformers ran the model as {kind}, and not with the code that came with it"
+        )
     if memory.must_stream(subject):
         notes.append("run one layer at a time from disk")
     if subject.checkpoint.is_legacy:

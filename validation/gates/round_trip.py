@@ -113,4 +113,5 @@ def _second_keys(subject: Subject) -> list[FailedCase]:
     except DamagedError as damage:
         keys = [damage.tensor or ""]
     symptom = "{} does not hold the same weight as its other key"
-    return [subject.case(_GATE, symptom.format(k), RECONVERT, location=place_of(k)) for k in keys]
+    place = partial(place_of, halves=subject.source.config.architecture.halves)
+    return [subject.case(_GATE, symptom.format(k), RECONVERT, location=place(k)) for k in keys]

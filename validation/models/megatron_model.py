@@ -1,4 +1,4 @@
-"""The checkpoint's model: Megatron-Core's own `GPTModel`, filled by its own loader."""
+"""The checkpoint's model: Megatron-Core's own, filled by its own loader."""
 
 # Megatron-Core and transformers are not fully typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
@@ -8,14 +8,18 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from torch import Tensor, nn
 
-from ...bridge.model.build import build_chunks, single_rank, transformer_config
+from ...bridge.architecture import Architecture
+from ...bridge.kinds.experts import Experts
+from ...bridge.model.build import build_chunks, layers_of, single_rank, transformer_config
 from ...bridge.model.live import fill_from_store
 from ...bridge.model.loading import Loader, sharded_tensors
+from ...bridge.model.packs import Positions
 from ...bridge.plan import Plan
 from ...bridge.tensors import PRECISIONS
 from ...common.device import device
@@ -32,8 +36,8 @@ from .trace import EMBEDDING, FINAL_NORM, OUTPUT, Expectation, Tap, Trace
 class MegatronModel:
     """Runs the checkpoint."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        self.model, self._architecture = model, architecture
 
     def logits(self, probes: list[Probe]) -> Tensor:
         """Run a batch."""
@@ -43,6 +47,8 @@ class MegatronModel:
             for module in self.model.modules():
                 if isinstance(module, RotaryEmbedding) and positions.max() >= ids.shape[1]:
                     hooks.enter_context(module.register_forward_hook(partial(_at, positions)))
+                elif isinstance(module, Positions):
+                    hooks.enter_context(module.register_forward_hook(lambda *_: positions))
             # A mask would replace the causal one.
             return self.model(ids, positions, attention_mask=None)
 
@@ -52,7 +58,7 @@ class MegatronModel:
         with ExitStack() as hooks:
             for handle in self._watch(trace, expected):
                 hooks.enter_context(handle)
-            hooks.enter_context(routing.following(self.model, expected))
+            hooks.enter_context(routing.following(self.model, self._architecture, expected))
             logits = self.logits(expected.probes)
         trace.streams[OUTPUT] = logits.detach().cpu()
         return logits, trace
@@ -64,15 +70,22 @@ class MegatronModel:
         def before(module: nn.Module, tap: Tap) -> Any:
             return module.register_forward_pre_hook(lambda _, args: keep(tap, args[0]))
 
-        def after(tap: Tap, _module: nn.Module, _args: Any, output: Any) -> None:
-            keep(tap, output[0])
+        def after_mixer(tap: Tap, run: Any, *args: Any, **kwargs: Any) -> Any:
+            keep(tap, (output := run(*args, **kwargs))[0])
+            return output
 
-        layers = self.model.decoder.layers
-        yield before(layers[0].input_layernorm, EMBEDDING)
-        for number, layer in enumerate(layers):
-            yield before(layer.pre_mlp_layernorm, Tap(number, "self_attention"))
-            yield layer.register_forward_hook(partial(after, Tap(number, "mlp")))
-            if number in expected.trace.experts and hasattr(layer.mlp, "experts"):
+        def after(tap: Tap, _module: nn.Module, _args: Any, output: Any) -> None:
+            keep(tap, output[0] if isinstance(output, tuple) else output)
+
+        yield self.model.embedding.register_forward_hook(partial(after, EMBEDDING))
+        for number, kind, layer in layers_of(self.model, self._architecture):
+            tap = Tap(number, kind.module)
+            if kind.module == "mlp" or self._architecture.hybrid_layer_pattern:
+                yield layer.register_forward_hook(partial(after, tap))
+            else:
+                run = partial(after_mixer, tap, layer._forward_attention)
+                yield patch.object(layer, "_forward_attention", run)
+            if number in expected.trace.experts and isinstance(kind, Experts):
                 inputs = expected.trace.experts[number][0]
                 yield layer.mlp.register_forward_hook(partial(_try_experts, trace, number, inputs))
         yield before(self.model.output_layer, FINAL_NORM)
@@ -120,7 +133,8 @@ def _fill_and_round(fill: Fill, plan: Plan, dtype: torch.dtype, slices: Sequence
     fill(slices)
     for piece in slices:
         if piece.key not in plan.fp32_keys:
-            piece.data.copy_(piece.data.to(dtype))
+            shift = plan.shifts.get(piece.key, 0)
+            piece.data.copy_((piece.data - shift).to(dtype).to(piece.data) + shift)
 
 
 def config_for(subject: Subject, dtype: torch.dtype, **overrides: Any) -> Any:
@@ -145,7 +159,7 @@ def open_megatron_model(
             load_on_demand(model, slices, fill)
         else:
             fill(slices)
-        megatron = MegatronModel(model.eval())
+        megatron = MegatronModel(model.eval(), subject.model)
         try:
             yield megatron
         finally:

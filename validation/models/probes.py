@@ -1,15 +1,17 @@
 """The inputs on which the two models are compared."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...bridge.architecture import Architecture
 from ...training.data.corpus import default_text, load_tokenizer
 from ..subject import Subject
 
 _TOKENS = 96
-_PAST_WINDOW = 16
+_PAST = 16
 FAR = "far positions"
 
 
@@ -32,14 +34,14 @@ def make_probes(subject: Subject) -> tuple[list[Probe], list[str]]:
     limit, generator = model.max_sequence_length, torch.Generator().manual_seed(0)
     length = longest = min(_TOKENS, budget, limit)
     unexercised: list[str] = []
-    windows = [m.window_size[0] + 1 for m in (model, subject.model) if m.window_size]
-    for window in sorted(window for window in set(windows) if window < limit):
-        needed = min(window + _PAST_WINDOW, limit)
+    thresholds = _thresholds(model) | _thresholds(subject.model)
+    for threshold, what in sorted(item for item in thresholds.items() if item[0] < limit):
+        needed = min(threshold + _PAST, limit)
         if needed <= budget:
             longest = max(longest, needed)
         else:
             unexercised.append(
-                f"the window of {window:,} tokens; it needs verify.max_tokens={needed}"
+                f"{what} of {threshold:,} tokens; it needs verify.max_tokens={needed}"
             )
 
     # transformers gives the padding token no gradient, and Megatron does.
@@ -50,6 +52,9 @@ def make_probes(subject: Subject) -> tuple[list[Probe], list[str]]:
         return usable[torch.randint(len(usable), (count,), generator=generator)]
 
     probes = [Probe("random tokens", random(longest), torch.arange(longest))]
+    if model.long_rope and longest > model.long_rope[0]:
+        short = min(length, model.long_rope[0] - 1)
+        probes.append(Probe("a short sample", random(short), torch.arange(short)))
     tokenizer = load_tokenizer(subject.source.location.folder)
     text = default_text()[:2000]
     ids: list[int] = tokenizer(text, verbose=False)["input_ids"][:length] if tokenizer else []
@@ -65,7 +70,27 @@ def make_probes(subject: Subject) -> tuple[list[Probe], list[str]]:
     return probes, unexercised
 
 
-def by_length(probes: list[Probe]) -> list[list[Probe]]:
-    """Group probes into batches, each of which costs one pass over the weights."""
-    lengths = dict.fromkeys(len(probe.ids) for probe in probes)
-    return [[probe for probe in probes if len(probe.ids) == length] for length in lengths]
+def _thresholds(model: Architecture) -> dict[int, str]:
+    """Name the lengths past which some layer does something that it does not do before."""
+    is_recurrent = model.parallel_mamba or {"M", "G"} & {kind.symbol for kind in model.kinds}
+    found = {
+        "the window": model.window_size and model.window_size[0] + 1,
+        "the chunk": model.attention_chunk_size,
+        "the indexer's choice": model.dsa_indexer_topk,
+        "LongRoPE's first length": model.long_rope and model.long_rope[0],
+        "the queries' first scale": model.nope_query_growth and model.nope_query_growth[1],
+        # The longest that transformers or a kernel takes.
+        "the scan's chunk": 256 if is_recurrent else None,
+    }
+    return {length: what for what, length in found.items() if length}
+
+
+def by_length(probes: list[Probe], *, far_apart: bool) -> list[list[Probe]]:
+    """Group probes into batches, each of which costs one pass over the weights.
+
+    With LongRoPE, far positions need a batch of their own, as transformers picks one table for it.
+    """
+    batches: dict[tuple[int, bool], list[Probe]] = defaultdict(list)
+    for probe in probes:
+        batches[len(probe.ids), far_apart and probe.name == FAR].append(probe)
+    return [*batches.values()]

@@ -7,24 +7,17 @@
 import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
-from ...bridge.formats.quantized import BlockFP8
-from ...bridge.tensors import PRECISIONS
 from ...common.device import device
-from ...common.errors import InputError
 from ..subject import Subject
 from . import memory
-from .partial_blocks import has_partial_blocks, write_dequantized
+from .pretrained import load
 from .probes import Probe
 from .trace import (
     EMBEDDING,
@@ -39,21 +32,20 @@ from .trace import (
 _ROUNDING = torch.finfo(torch.float32).eps
 
 
-class ReferenceFailure(InputError):
-    """transformers cannot load the source, so there is nothing to compare with."""
-
-
 class Reference:
     """Runs the source."""
 
     def __init__(self, model: Any, subject: Subject) -> None:
         self.model = model
-        count = subject.source.config.architecture.num_layers
-        lists = (m for m in model.get_decoder().children() if isinstance(m, nn.ModuleList))
-        self._layers = next(layers for layers in lists if len(layers) == count)
+        self._model = subject.source.config.architecture
+        self._decoder = model.get_decoder()
+        lists = (m for m in self._decoder.modules() if isinstance(m, nn.ModuleList))
+        self._layers = next(layers for layers in lists if len(layers) == self._model.num_layers)
         plan = subject.source.plan
-        norm = next(w for w in plan.weights if w.name == "pre_mlp_layernorm.weight")
-        self._norm_before_mlp = plan.to_megatron.sources(norm.key)[0].split(".")[-2]
+        before_mlp = ("pre_mlp_layernorm.weight", "mlp.pre_shared_expert_layernorm.weight")
+        norms = (plan.to_megatron.sources(w.key)[0] for w in plan.weights if w.name in before_mlp)
+        #: The module whose input is the stream between a layer's mixer and its MLP.
+        self._after_mixer = next((name.split(".")[-2] for name in norms), "mlp")
 
     def logits(self, probes: list[Probe]) -> Tensor:
         """Run a batch."""
@@ -83,18 +75,42 @@ class Reference:
 
         yield self._layers[0].register_forward_pre_hook(lambda _, a: (_nudged(a[0]), *a[1:]))
         yield before(self._layers[0], EMBEDDING)
-        for module in self.model.get_decoder().modules():
+        for module in self._decoder.modules():
             if type(module).__name__.endswith("RotaryEmbedding"):
                 yield module.register_forward_pre_hook(_nudge_positions, with_kwargs=True)
         for number, layer in enumerate(self._layers):
-            yield before(getattr(layer, self._norm_before_mlp), Tap(number, "self_attention"))
+            *mixers, last = self._model.kinds_of(number)
+            for mixer in mixers:
+                yield from self._watch_mixer(expected, layer, Tap(number, mixer.module))
             yield layer.register_forward_hook(
-                lambda _, __, output, tap=Tap(number, "mlp"): _keep(expected, tap, output)  # noqa: B008
+                lambda _, __, output, tap=Tap(number, last.module): _keep(expected, tap, output)  # noqa: B008
             )
             for name, module in layer.named_modules():
-                if name.endswith(".experts"):
+                if name.rpartition(".")[2] == "indexer":
+                    yield module.register_forward_hook(partial(_on_indexer, expected, number))
+                elif name.rpartition(".")[2] != "experts":
+                    continue
+                elif self._model.moe_apply_probs_on_input:
+                    watch = partial(_on_dense_router, expected, number, module)
+                    yield layer.get_submodule(
+                        name.replace("experts", "router")
+                    ).register_forward_hook(watch)
+                else:
                     yield module.register_forward_pre_hook(partial(_on_experts, expected, number))
         yield before(self.model.get_output_embeddings(), FINAL_NORM)
+
+    def _watch_mixer(self, expected: Expectation, layer: Any, tap: Tap) -> Generator[Any]:
+        if not self._model.parallel_block:
+            after = getattr(layer, self._after_mixer)
+            yield after.register_forward_pre_hook(lambda _, args: _keep(expected, tap, args[0]))
+            return
+        # Such a layer never forms that stream.
+        inputs: list[Tensor] = []
+        attention = next(m for m in layer.children() if type(m).__name__.endswith("Attention"))
+        yield layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+        yield attention.register_forward_hook(
+            lambda _, __, output: _keep(expected, tap, inputs.pop() + output[0])
+        )
 
 
 def _keep(expected: Expectation, tap: Tap, output: Any) -> None:
@@ -111,9 +127,33 @@ def _nudged(batch: Tensor) -> Tensor:
 
 
 def _nudge_positions(_module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def nudged(positions: Tensor) -> Tensor:
+        # Positions on three axes have the batch second.
+        return _nudged(positions.float().movedim(-2, 0)).movedim(0, -2)
+
     if "position_ids" in kwargs:
-        return args, kwargs | {"position_ids": _nudged(kwargs["position_ids"].float())}
-    return (args[0], _nudged(args[1].float()), *args[2:]), kwargs
+        return args, kwargs | {"position_ids": nudged(kwargs["position_ids"])}
+    return (args[0], nudged(args[1]), *args[2:]), kwargs
+
+
+def _on_indexer(expected: Expectation, layer: int, _module: Any, _args: Any, keys: Tensor) -> Any:
+    """Note the keys that each query reads, and keep each copy on its probe's."""
+    plain = keys.chunk(2)[0]
+    expected.trace.keys[layer] = plain.cpu()
+    return torch.cat([plain, plain])
+
+
+def _on_dense_router(
+    expected: Expectation, layer: int, experts: Any, _router: Any, args: Any, output: Any
+) -> Any:
+    """Do as `_on_experts`, where every expert gets every token, scaled by zero but for one."""
+    logits, count = output[1], experts.num_experts
+    routes = torch.nn.functional.one_hot(logits.chunk(2)[0].argmax(dim=-1), count).bool()
+    expected.trace.routes[layer] = routes.view(len(expected.probes), -1, count).cpu()
+    with torch.no_grad():
+        inputs = args[0][torch.arange(count) % len(routes)]
+        expected.trace.experts[layer] = (inputs.cpu(), experts(inputs).cpu())
+    return logits.sigmoid() * routes.repeat(2, 1), logits
 
 
 def _on_experts(expected: Expectation, layer: int, module: Any, args: Any) -> Any:
@@ -141,70 +181,10 @@ def _on_experts(expected: Expectation, layer: int, module: Any, args: Any) -> An
 @contextmanager
 def open_reference(subject: Subject, dtype: torch.dtype = torch.float32) -> Generator[Reference]:
     """Load the source with transformers, from disk layer by layer where it does not fit."""
-    source, folder, options = subject.source, subject.source.location.folder, dict[str, Any]()
-    # A declared lossy step is repeated here, without the bridge, so only rounding noise remains.
-    quantization, stored = source.config.quantization, _type_to_load(subject) or dtype
-    with tempfile.TemporaryDirectory(prefix="megaferry-offload-") as offload:
-        if isinstance(quantization, BlockFP8) and has_partial_blocks(source, quantization):
-            folder = write_dequantized(source, quantization, Path(offload) / "dequantized")
-        elif quantization:
-            kind = FineGrainedFP8Config if isinstance(quantization, BlockFP8) else Mxfp4Config
-            options["quantization_config"] = kind(dequantize=True)
-        if memory.must_stream(subject):
-            # With next to no room granted, every layer stays on disk until its turn.
-            room: dict[Any, int] = {device().index: 1} if device().type == "cuda" else {}
-            options |= {"max_memory": room | {"cpu": 1}, "offload_folder": offload}
-        try:
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=stored,
-                device_map="auto" if "max_memory" in options else {"": device()},
-                attn_implementation="eager",
-                experts_implementation="eager",
-                trust_remote_code=False,
-                **options,
-            )
-        except Exception as error:
-            raise ReferenceFailure(
-                f"transformers cannot load {source.location.name} as the reference: {error}",
-                "Check that the model loads with AutoModelForCausalLM, without remote code.",
-            ) from error
-        if stored != dtype:
-            _widen(model, dtype)
-        reference = Reference(model.eval(), subject)
+    with tempfile.TemporaryDirectory(prefix="megaferry-offload-") as scratch:
+        reference = Reference(load(subject, dtype, Path(scratch)), subject)
         try:
             yield reference
         finally:
             vars(reference).clear()
-            del model
             memory.release(subject)
-
-
-def _type_to_load(subject: Subject) -> torch.dtype | None:
-    """Return the type in which the weights are loaded before they are widened, if there is one."""
-    source, rounding = subject.source, subject.profile.convert.dtype
-    if source.config.quantization:
-        return torch.bfloat16
-    if rounding:
-        return getattr(torch, PRECISIONS[rounding])
-    # Asked for another type than the files have, transformers maps and casts them all at once.
-    types = {source.store.tensors[name].dtype for name in source.plan.hf}
-    return getattr(torch, types.pop()) if len(types) == 1 and memory.must_stream(subject) else None
-
-
-def _widen(model: Any, dtype: torch.dtype) -> None:
-    """Cast the parameters, and compute anew the constants that were rounded with them."""
-    with init_empty_weights(include_buffers=False):
-        fresh: Any = transformers.AutoModelForCausalLM.from_config(
-            deepcopy(model.config), dtype=dtype
-        )
-    saved = model.state_dict().keys()
-    for name, buffer in model.named_buffers():
-        if name not in saved:
-            buffer.data = fresh.get_buffer(name).to(buffer.device)
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.is_meta:
-                setattr(module, name, nn.Parameter(parameter.to(dtype)))
-            else:
-                parameter.data = parameter.data.to(dtype)

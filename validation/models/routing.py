@@ -15,6 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...bridge.architecture import Architecture
+from ...bridge.kinds.experts import Experts
+from ...bridge.model.build import layers_of
+from .selection import Selection
 from .trace import Expectation, Tap
 
 # The push doubles from this share of its limit, so it ends at about the size of the tie.
@@ -27,19 +31,21 @@ class Routing:
 
     near_ties: int = 0
     faults: Counter[int] = field(default_factory=Counter[int])
+    selection: Selection = field(default_factory=Selection)
 
     @contextmanager
-    def following(self, model: Any, expected: Expectation) -> Generator[None]:
-        """Watch a model's routers during one pass."""
+    def following(self, chunk: Any, model: Architecture, expected: Expectation) -> Generator[None]:
+        """Watch a model's routers and indexers during one pass."""
         routers = {
-            layer.layer_number - 1: layer.mlp.router
-            for layer in model.decoder.layers
-            if layer.layer_number - 1 in expected.trace.routes and hasattr(layer.mlp, "router")
+            number: layer.mlp.router
+            for number, kind, layer in layers_of(chunk, model)
+            if number in expected.trace.routes and isinstance(kind, Experts)
         }
         for number, router in routers.items():
             router.routing = partial(self._route, router.routing, expected, number)
         try:
-            yield
+            with self.selection.following(chunk, model, expected):
+                yield
         finally:
             for router in routers.values():
                 del router.routing
@@ -65,7 +71,7 @@ class Routing:
 
         if not (at_first := differing(result[1])).any():
             return result
-        limit = expected.limit(Tap(layer, "self_attention")).to(scores.device)[:, None]
+        limit = expected.limit(expected.before(Tap(layer, "mlp"))).to(scores.device)[:, None]
         # A sigmoid rounds scores near zero as coarsely as those near one.
         size = scores.detach().abs().amax(dim=-1, keepdim=True).clamp_min(1)
         most = limit * size * (wanted * 2 - 1)

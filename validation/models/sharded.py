@@ -70,7 +70,9 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
 
     (probe,), trace = expected.probes, expected.trace
     own = own_positions(len(probe.ids), layout.cp, parallel_state.get_context_parallel_rank())
-    trace.routes = {layer: routes[:, own] for layer, routes in trace.routes.items()}
+    routed = own.chunk(layout.tp)[chunk.tp_group.rank()] if config.sequence_parallel else own
+    trace.routes = {layer: routes[:, routed] for layer, routes in trace.routes.items()}
+    trace.keys = {layer: keys[:, own] for layer, keys in trace.keys.items()}
     wanted = trace.streams[OUTPUT][:, own]
 
     def report(logits: Tensor, **_: object) -> None:
@@ -81,7 +83,7 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
         ids, positions = (values[None, own].to(device()) for values in (probe.ids, probe.positions))
         return stage(ids, positions, attention_mask=None), report
 
-    with Routing().following(chunk.eval(), expected):
+    with Routing().following(chunk.eval(), model, expected):
         get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=iter([None]),

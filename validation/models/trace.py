@@ -42,11 +42,13 @@ class Trace:
         streams: In the order of the model, ending with the logits.
         routes: For each layer with experts, which of them each token went to.
         experts: For each such layer, one input for each expert and what the expert made of it.
+        keys: For each layer with an indexer, the positions of the keys that each query read.
     """
 
     streams: dict[Tap, Tensor] = field(default_factory=dict[Tap, Tensor])
     routes: dict[int, Tensor] = field(default_factory=dict[int, Tensor])
     experts: dict[int, tuple[Tensor, Tensor]] = field(default_factory=lambda: {})
+    keys: dict[int, Tensor] = field(default_factory=dict[int, Tensor])
 
 
 @dataclass
@@ -64,6 +66,11 @@ class Expectation:
     trace: Trace = field(default_factory=Trace)
     noise: dict[Tap, Tensor] = field(default_factory=dict[Tap, Tensor])
     logit_noise: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    def before(self, tap: Tap) -> Tap:
+        """Return the tap at which the input of a tap's module was taken."""
+        taps = [*self.noise]
+        return taps[taps.index(tap) - 1]
 
     def limit(self, tap: Tap) -> Tensor:
         """Return each probe's limit for the relative error at a tap."""

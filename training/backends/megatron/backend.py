@@ -101,7 +101,7 @@ def _checked_weights(location: hub.Location, profile: Profile) -> Snapshot:
 def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
     """Do all that needs a config and a tokenizer, but no weights. The tokens go to the cache."""
     if profile.train.adapts:
-        adapted_modules(target.config.plan(), profile.lora.targets)
+        adapted_modules(target.config.plan(loaded=True), profile.lora.targets)
     words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
     return words, prepare_data(profile, words)
 

@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from ....bridge.architecture import Architecture
-from ....bridge.kinds.attention import Attention
+from ....bridge.kinds.attention import Attention, needs_torch_attention
+from ....bridge.kinds.sparse import SparseAttention
 from ....bridge.model.build import build_chunks, transformer_config
 from ....common.errors import InputError
 from ....common.extensions import ENGINE, engine_problem, has_compiler, has_engine
@@ -29,7 +30,7 @@ class Built:
 
     Attributes:
         config: Its `TransformerConfig`.
-        chunks: One `GPTModel` for each virtual stage of this rank.
+        chunks: One model for each virtual stage of this rank.
         end_to_end: Whether it takes packs as one sequence with the samples' bounds.
         micro_batch: The sequences in one forward pass.
     """
@@ -98,7 +99,9 @@ def _chooses_engine_attention(model: Architecture, config: Any, job: Job) -> boo
     cut, packing = job.layout.cp > 1, job.profile.data.packing
     if cut and packing:
         lacking = "packs under context parallelism, unless every sample is padded"
-    elif "attention_backend" in job.profile.megatron:
+    elif own := needs_torch_attention(model):
+        lacking = own
+    elif "attention_backend" in job.profile.megatron or not _dense_attentions(model):
         lacking = None
     elif cut and model.window_size:
         lacking = "a sliding window under context parallelism"
@@ -119,13 +122,25 @@ def _chooses_engine_attention(model: Architecture, config: Any, job: Job) -> boo
     return False
 
 
+def _dense_attentions(model: Architecture) -> list[tuple[Architecture, Any, tuple[int, int]]]:
+    """List the attentions that Transformer Engine would run, with their windows and head sizes."""
+    found: dict[bool, tuple[Architecture, Any, tuple[int, int]]] = {}
+    for layer in range(model.num_layers):
+        kind, own, windowed = (
+            model.kinds_of(layer)[0],
+            model.in_layer(layer),
+            model.has_window(layer),
+        )
+        if isinstance(kind, Attention) and not isinstance(kind, SparseAttention):
+            found[windowed] = own, model.window_size if windowed else None, kind.head_sizes(own)
+    return [*found.values()]
+
+
 def _has_fused_kernel(model: Architecture, config: Any, job: Job) -> bool:
     """Ask Transformer Engine's own dispatch, for the layers with a window and those without."""
     dispatch: Any = import_module(f"{ENGINE}.pytorch.attention.dot_product_attention.utils")
     layout, packing, length = job.layout, job.profile.data.packing, job.profile.train.seq_len
-    keys, values = next(k for k in model.kinds if isinstance(k, Attention)).head_sizes(model)
-    windows = {model.window_size if model.has_window(n) else None for n in range(model.num_layers)}
-    for window in windows:
+    for own, window, (keys, values) in _dense_attentions(model):
         asked = dispatch.AttentionParams(
             qkv_dtype=config.params_dtype,
             qkv_layout="thd_thd_thd" if packing else "sbhd_sbhd_sbhd",
@@ -137,12 +152,12 @@ def _has_fused_kernel(model: Architecture, config: Any, job: Job) -> bool:
             num_tokens_q=job.micro_batch * length * packing,
             num_tokens_kv=job.micro_batch * length * packing,
             num_heads=model.num_attention_heads // layout.tp,
-            num_gqa_groups=model.num_query_groups // layout.tp,
+            num_gqa_groups=own.num_query_groups // layout.tp,
             head_dim_qk=keys,
             head_dim_v=values,
             window_size=tuple(window or (-1, 0)),
             softcap=model.attn_logit_softcapping or 0.0,
-            softmax_type=model.softmax_type,
+            softmax_type=own.softmax_type,
             attention_dropout=config.attention_dropout,
             context_parallel=layout.cp > 1,
             cp_size=layout.cp,

@@ -44,7 +44,7 @@ from .state import OptimizerState, saved_state, start_added_tokens
 
 
 class MegatronLearner(Learner):
-    """A rank's chunks of a `GPTModel`, as they are after `steps_done` steps."""
+    """A rank's chunks of a model, as they are after `steps_done` steps."""
 
     def __init__(self, job: Job, objective: Objective[Any], steps_done: int) -> None:
         super().__init__(job, objective)
@@ -61,7 +61,7 @@ class MegatronLearner(Learner):
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=expert_tp(hf_config.architecture, layout),
         )
-        self._plan = hf_config.plan()
+        self._plan = hf_config.plan(loaded=True)
         self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
         self._saved_plan = replace(hf_config, model=self._model).plan()
         self.flops_per_token = flops_per_token(self._model, profile)
@@ -104,7 +104,9 @@ class MegatronLearner(Learner):
             lora, dora = job.profile.lora, train.recipe == "dora"
             chosen = adapters.adapted_modules(self._plan, lora.targets)
             for chunk in self.chunks:
-                self._adapters += add_adapters(chunk, chosen, lora, dora=dora, seed=train.seed)
+                self._adapters += add_adapters(
+                    chunk, self._model, chosen, lora, dora=dora, seed=train.seed
+                )
         if saved:
             fill(shards_of([chunk.adapters for chunk in self.chunks], self._plan), saved)
 
@@ -134,7 +136,7 @@ class MegatronLearner(Learner):
             base = origin.source if origin and not origin.trained else None
             chosen = adapters.adapted_modules(self._plan, profile.lora.targets)
             modules = [module for found in chosen.values() for module in found]
-            names, transposed = [m.name for m in modules], modules[0].moves[0].transposed
+            names, transposed = [m.name for m in modules], modules[0].moves[0][0].transposed
             entries = adapters.peft_config(names, profile, transposed=transposed)
             files[adapters.CONFIG] = adapters.config_file(entries, base)
         with self._at_rest():

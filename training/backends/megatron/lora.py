@@ -14,9 +14,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ....bridge.megatron.weights import Weight
+from ....bridge.architecture import Architecture
+from ....bridge.model.build import layers_of
 from ....profiles.training import Lora
-from ..adapters import PREFIX, Module, initial_a
+from ..adapters import PREFIX, Linear, Module, initial_a
 
 #: By how a linear is cut, and whether the sequence is too.
 _EXCHANGES: dict[tuple[str, bool], Any] = {
@@ -34,7 +35,7 @@ class Adapter(nn.Module):
     """
 
     def __init__(
-        self, linear: Any, weight: Weight, modules: Sequence[Module], lora: Lora, seed: int
+        self, linear: Any, described: Linear, modules: Sequence[Module], lora: Lora, seed: int
     ) -> None:
         super().__init__()
         # In a tuple, so that the frozen linear does not become a part of this module.
@@ -44,9 +45,10 @@ class Adapter(nn.Module):
         self._group: Any = parallel_state.get_tensor_model_parallel_group()
         self._by_sequence: bool = linear.config.sequence_parallel
         base: Tensor = linear.weight
-        rows, self._columns = self._own_part(weight)
+        rows, self._columns = self._own_part(described)
+        height = sum(described.sections)
         # For each module: which of this rank's rows are its own, and which of its rows those are.
-        found = [torch.from_numpy(module.row_of(weight.shape[0]))[rows] for module in modules]
+        found = [torch.from_numpy(module.row_of(height))[rows] for module in modules]
         self._here = [(row >= 0).nonzero().flatten().to(base.device) for row in found]
         self._there = [row[row >= 0].to(base.device) for row in found]
 
@@ -95,15 +97,16 @@ class Adapter(nn.Module):
         for leaf, parameters in (kinds | {"lora_magnitude_vector": self.magnitudes}).items():
             yield from zip((f"{name}.{leaf}" for name in self._names), parameters, strict=False)
 
-    def _own_part(self, weight: Weight) -> tuple[Tensor, slice]:
+    def _own_part(self, described: Linear) -> tuple[Tensor, slice]:
         linear = self._holder[0]
         ranks, rank = (self._group.size(), self._group.rank()) if self._cut else (1, 0)
-        rows, width = torch.arange(weight.shape[0]), self.base.shape[1]
+        rows, width = torch.arange(sum(described.sections)), self.base.shape[1]
         if self._cut == "row":
             return rows, slice(rank * width, (rank + 1) * width)
         # Each rank has its share of the gate, then its share of the up projection.
-        halves = 2 if "linear_fc1" in weight.name and linear.config.gated_linear_unit else 1
-        return rows.view(halves, ranks, -1)[:, rank].flatten(), slice(None)
+        is_gated = "linear_fc1" in described.name and linear.config.gated_linear_unit
+        sections = rows.chunk(2) if is_gated else rows.split(described.sections)
+        return torch.cat([section.view(ranks, -1)[rank] for section in sections]), slice(None)
 
     def _factors(self) -> tuple[Tensor, Tensor]:
         """Return this rank's down and up projection, each with all modules side by side."""
@@ -175,17 +178,23 @@ class Adapters(nn.ModuleList):
 
 
 def add_adapters(
-    chunk: Any, chosen: Mapping[Weight, Sequence[Module]], lora: Lora, *, dora: bool, seed: int
+    chunk: Any,
+    model: Architecture,
+    chosen: Mapping[Linear, Sequence[Module]],
+    lora: Lora,
+    *,
+    dora: bool,
+    seed: int,
 ) -> list[Adapter]:
     """Freeze a loaded chunk, and adapt those of the chosen linears that it holds."""
     chunk.requires_grad_(False)
-    layers = {layer.layer_number - 1: layer for layer in chunk.decoder.layers}
+    layers = {
+        (number, kind.module == "mlp"): held for number, kind, held in layers_of(chunk, model)
+    }
     adapters = [
-        Adapter(
-            layer.get_submodule(weight.name.removesuffix(".weight")), weight, modules, lora, seed
-        )
-        for weight, modules in chosen.items()
-        if (layer := layers.get(weight.layer)) is not None
+        Adapter(layer.get_submodule(linear.name), linear, modules, lora, seed)
+        for linear, modules in chosen.items()
+        if (layer := layers.get((linear.layer, linear.name.startswith("mlp.")))) is not None
     ]
     for adapter in adapters if dora else ():
         adapter.decompose()

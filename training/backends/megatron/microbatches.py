@@ -1,4 +1,4 @@
-"""Cut a global batch into what one rank passes to `GPTModel`."""
+"""Cut a global batch into what one rank passes to Megatron's model."""
 
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false

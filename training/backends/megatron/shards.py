@@ -6,7 +6,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class Shard:
         replicas: The data-parallel group, if all its ranks hold the same `data`.
         is_copy: Whether another tensor or pipeline rank holds it too, and writes it.
         start: The element of the parameter at which `data` starts.
+        sections: For each box that is a tensor of its own, the end of its key, and its shape.
     """
 
     data: Tensor
@@ -57,19 +58,26 @@ class Shard:
     replicas: Any
     is_copy: bool
     start: int = 0
+    sections: Mapping[int, tuple[str, Shape]] = field(default_factory=dict[int, tuple[str, Shape]])
+
+    def tensor_at(self, first: int) -> tuple[str, Shape]:
+        """Return the key and shape of the tensor that one of its boxes is of."""
+        suffix, shape = self.sections.get(first, ("", self.shape))
+        return self.key + suffix, shape
 
     def slices(self, part: range, most_bytes: int) -> Iterator[Slice]:
         """Cut a flat range of `data` into boxes, and leave padding out."""
         flat = self.data.detach().view(-1)
         for first, held in self.boxes.items():
             # Padding is rows at the end, so the other elements keep their places.
-            if not (real := intersect(held, whole(self.shape))):
+            key, shape = self.tensor_at(first)
+            if not (real := intersect(held, whole(shape))):
                 continue
             offset = first - self.start
             start, stop = max(part.start, offset), min(part.stop, offset + volume(real))
             for run in boxes_between(real, start - offset, stop - offset):
                 for box in split(run, most_bytes // flat.itemsize):
-                    yield Slice(self.key, self.shape, box, flat[start : start + volume(box)])
+                    yield Slice(key, shape, box, flat[start : start + volume(box)])
                     start += volume(box)
 
 
@@ -104,7 +112,7 @@ def _shard(entry: Any, plan: Plan) -> Shard:
             f"{entry.key} is kept in FP8, in which it can be neither loaded nor saved",
             "Leave out megatron.fp8_param. train.precision=fp8 computes in FP8 without it.",
         )
-    # A gated MLP's factory gives two views, the gate's rows and the up projection's.
+    # A gated MLP's factory gives two views, the gate's and the up projection's. A mixer's, more.
     blank = replace(entry, data=torch.empty_like(entry.data, device="meta"))
     pieces: Any = blank.build() if isinstance(blank, ShardedTensorFactory) else [blank]
     key = plan.first_key(entry.key)
@@ -118,6 +126,11 @@ def _shard(entry: Any, plan: Plan) -> Shard:
         else parallel_state.get_data_parallel_group(with_context_parallel=True),
         # A replica's number is (pipeline, tensor, data).
         is_copy=any(entry.replica_id[:2]),
+        sections={
+            piece.data.storage_offset(): (piece.key.removeprefix(entry.key), (*piece.global_shape,))
+            for piece in pieces
+            if piece.key != entry.key
+        },
     )
 
 
@@ -150,13 +163,14 @@ def fill(shards: Sequence[Shard], store: TensorStore) -> None:
     """Read this rank's part of the shards, and get the rest from its replicas. Padding is zero."""
     divided = list(_divided(shards, [shard.data.nbytes for shard in shards]))
     for shard, parts in divided:
-        info = store.tensors.get(shard.key)
-        if problem := misfit(info, shard.shape) if info else "is missing":
-            raise InputError(
-                f"the checkpoint does not fit the model: {shard.key} {problem}",
-                "Leave out any megatron.* setting that changes the weights. If a run cannot "
-                "resume, move its last iteration away to resume from the one before it.",
-            )
+        for key, shape in map(shard.tensor_at, shard.boxes):
+            info = store.tensors.get(key)
+            if problem := misfit(info, shape) if info else "is missing":
+                raise InputError(
+                    f"the checkpoint does not fit the model: {key} {problem}",
+                    "Leave out any megatron.* setting that changes the weights. If a run cannot "
+                    "resume, move its last iteration away to resume from the one before it.",
+                )
         shard.data.zero_()
         for piece in shard.slices(_own(shard, parts), BLOCK_BYTES):
             piece.data.copy_(to_torch(read(store, piece.key, piece.box)).view(-1))

@@ -1,0 +1,68 @@
+"""Megatron-Core's sparse attention: on the local layers too, and with packs as masks."""
+
+# Megatron-Core is untyped.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false, reportPrivateUsage=false
+# pyright: reportIncompatibleMethodOverride=false
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.models.backends import LocalSpecProvider, get_backend
+from megatron.core.models.gpt import experimental_attention_variant_module_specs as stock
+from megatron.core.transformer.experimental_attention_variant.dsa import DSAttention
+from torch import Tensor
+
+from ..architecture import Architecture
+from .attention import own_positions, share_rotary_key
+from .layers import Norm, Replicated
+from .packs import samples_of
+
+
+class SparseCoreAttention(DSAttention):
+    """Picks keys only within the sample that its mask puts a query in."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"cp_comm_type": "allgather"})
+
+    def forward(self, query: Tensor, key: Tensor, *, attention_mask: Any, **kwargs: Any) -> Tensor:
+        """Attend."""
+        key = share_rotary_key(key, self.config)
+        if (samples := samples_of(attention_mask)) is not None:
+            length, group = samples.shape[1], self.pg_collection.cp
+            queries = own_positions(length, group.size(), group.rank(), samples.device)
+            later = queries[:, None] < torch.arange(length, device=samples.device)
+            attention_mask = later | (samples[:, None, queries, None] != samples[:, None, None])
+            attention_mask = attention_mask.expand(query.shape[1], -1, -1, -1)
+            kwargs["attn_mask_type"] = None
+        return super().forward(query, key, attention_mask=attention_mask, **kwargs)
+
+
+class _LocalBackend(LocalSpecProvider):
+    def linear(self) -> type:
+        return Replicated
+
+    def layer_norm(self, **_: object) -> type:
+        return Norm
+
+
+def sparse_attention_spec(model: Architecture, *, engine: bool) -> Any:
+    """Return the spec of a layer's attention."""
+    backend = get_backend("transformer_engine") if engine else _LocalBackend()
+    described: Any = SimpleNamespace(
+        multi_latent_attention=True, qk_l2_norm=False, qk_layernorm=True, normalization="RMSNorm"
+    )
+    spec: Any = stock.get_dsa_module_spec_for_backend(described, backend)
+    modules = spec.submodules
+    modules.core_attention.module = SparseCoreAttention
+    if not engine:
+        modules.linear_q_down_proj = modules.linear_kv_down_proj = backend.column_parallel_linear()
+    if epsilon := model.latent_norm_epsilon:
+        modules.q_layernorm = modules.kv_layernorm = partial(_norm, modules.q_layernorm, epsilon)
+    return spec
+
+
+def _norm(norm: Any, epsilon: float, **kwargs: Any) -> Any:
+    return norm(**kwargs | {"eps": epsilon})
