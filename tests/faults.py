@@ -12,8 +12,10 @@ import torch
 
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.families import Choice, Computed, FuseQKV, Rename, Stack, Transposed
+from megaferry.bridge.families.experts import groups
+from megaferry.bridge.families.qwen3_next import delta_rules
 from megaferry.bridge.families.registry import BUILT_IN
-from tiny import YARN, add_tokenizer, edit_config, edit_tensors, save_tiny
+from tiny import FAMILIES, LONG_ROPE, YARN, add_tokenizer, edit_config, edit_tensors, save_tiny
 from verifying import first_case, gate, verified
 
 ATTENTION, MLP = "self_attention", "mlp"
@@ -319,6 +321,231 @@ FAULTS = {
         rules={"fields": [Computed(("n_group", "topk_group"), lambda _: {})]},
     ),
 }
+MIXER = "mixer"
+LONG_PHI = rope(**LONG_ROPE) | {"original_max_position_embeddings": 32, "head_dim": 16}
+INDEXER_KEYS = "self_attn.indexer.wk.weight"
+
+
+def nemotron(layer, name):
+    return f"backbone.layers.{layer}.mixer.{name}"
+
+
+def rows_swapped(first, second, count):
+    def edit(tensor):
+        order = torch.arange(len(tensor))
+        order[first : first + count], order[second : second + count] = (
+            torch.arange(second, second + count),
+            torch.arange(first, first + count),
+        )
+        return tensor[order]
+
+    return edit
+
+
+def constant(**settings):
+    return {"constants": settings}
+
+
+#: Those particular to recurrent layers, indexers, and other norms, positions and routers.
+PARTICULAR = {
+    "the delta net's norm not stored less one, both ways": Fault(
+        "qwen3_5_text",
+        (0, ATTENTION),
+        rules={"layer": {"self_attention.out_norm.*": Rename("linear_attn.norm.*")}},
+    ),
+    "one added to the delta net's norm": Fault(
+        "qwen3_5_text",
+        (2, ATTENTION),
+        change(at(2, "linear_attn.norm.weight"), lambda t: t + 1),
+        source=change(at(2, "linear_attn.norm.weight"), lambda t: t.bfloat16().float()),
+        cause="one was added",
+    ),
+    "beta and alpha exchanged": Fault(
+        "qwen3_5_text",
+        (2, ATTENTION),
+        swap(at(2, "linear_attn.in_proj_a.weight"), at(2, "linear_attn.in_proj_b.weight")),
+        cause="in_proj.weight.alpha",
+    ),
+    "A_log and dt_bias exchanged": Fault(
+        "qwen3_5_moe_text",
+        (0, ATTENTION),
+        swap(at(0, "linear_attn.A_log"), at(0, "linear_attn.dt_bias")),
+        cause="dt_bias",
+    ),
+    "the convolution's taps reversed": Fault(
+        "qwen3_next",
+        (2, ATTENTION),
+        change(at(2, "linear_attn.conv1d.weight"), lambda t: t.flip(-1)),
+    ),
+    "Qwen3-Next's projections left interleaved, both ways": Fault(
+        "qwen3_next",
+        (0, ATTENTION),
+        rules={
+            "layer": delta_rules(
+                "in_proj", {"in_proj_qkvz": "query key value z", "in_proj_ba": "beta alpha"}
+            )
+        },
+    ),
+    "queries and their gates not interleaved": Fault(
+        "qwen3_5_text",
+        (1, ATTENTION),
+        change(
+            at(1, "self_attn.q_proj.weight"),
+            lambda t: t.view(2, 4, 24, 64).transpose(0, 1).reshape(-1, 64),
+        ),
+    ),
+    "a hybrid's second MLP in the place of its first": Fault(
+        "qwen3_5_text",
+        (0, MLP),
+        swap(at(0, "mlp.down_proj.weight"), at(1, "mlp.down_proj.weight")),
+        cause="of layer 1",
+    ),
+    "Mamba's B and C exchanged": Fault(
+        "nemotron_h",
+        (0, MIXER),
+        change(nemotron(0, "in_proj.weight"), rows_swapped(192, 204, 12)),
+        cause="in_proj.weight.C",
+    ),
+    "Mamba's skip connection dropped": Fault(
+        "nemotron_h", (0, MIXER), change(nemotron(0, "D"), torch.zeros_like), cause="all zeros"
+    ),
+    "A stored for its logarithm": Fault(
+        "granitemoehybrid", (2, MIXER), change(at(2, "mamba.A_log"), torch.exp)
+    ),
+    "the convolution's bias dropped": Fault(
+        "granitemoehybrid",
+        (3, MIXER),
+        change(at(3, "mamba.conv1d.bias"), torch.zeros_like),
+        cause="all zeros",
+    ),
+    "one group of Mamba heads for two": Fault(
+        "granitemoehybrid",
+        (0, MIXER),
+        config={"mamba_n_groups": 1, "mamba_d_state": 12},
+        named="mamba_state_dim",
+    ),
+    "Mamba's fixed epsilon, both ways": Fault(
+        "nemotron_h",
+        (0, MIXER),
+        rules=wrongly("layer_norm_epsilon", {"layernorm_epsilon": 1e-5}),
+        model={"layer_norm_epsilon": 1e-6},
+    ),
+    "RoPE in a hybrid that has none, both ways": Fault(
+        "nemotron_h", (1, ATTENTION), rules=constant(position_embedding_type="rope")
+    ),
+    "the latent experts' projection zeroed": Fault(
+        "nemotron_h",
+        (2, MLP),
+        change(nemotron(2, "fc2_latent_proj.weight"), torch.zeros_like),
+        cause="all zeros",
+    ),
+    "Falcon's multipliers on B and C exchanged": Fault(
+        "falcon_h1",
+        (0, ATTENTION),
+        config={"ssm_multipliers": [0.7, 0.9, 1.4, 1.1, 0.5]},
+        named="parallel_mamba",
+    ),
+    "Falcon's multiplier on the gate dropped": Fault(
+        "falcon_h1", (0, MLP), config={"mlp_multipliers": [1.0, 0.5]}, named="mlp_multipliers"
+    ),
+    "the indexer's keys zeroed in part": Fault(
+        "glm_moe_dsa",
+        (1, ATTENTION),
+        change(at(1, INDEXER_KEYS), lambda t: t.index_fill(0, torch.tensor(3), 0)),
+    ),
+    "the bias of the indexer's norm dropped": Fault(
+        "deepseek_v32",
+        (2, ATTENTION),
+        change(at(2, "self_attn.indexer.k_norm.bias"), torch.zeros_like),
+        cause="all zeros",
+    ),
+    "13 keys a query for 12": Fault(
+        "glm_moe_dsa", (0, ATTENTION), config={"index_topk": 13}, named="dsa_indexer_topk"
+    ),
+    "the indexer's RoPE not interleaved, both ways": Fault(
+        "glm_moe_dsa", (0, ATTENTION), rules=constant(dsa_indexer_rope_interleaved=False)
+    ),
+    "the layers without RoPE inverted": Fault(
+        "smollm3",
+        (0, ATTENTION),
+        config={"no_rope_layers": [0, 1, 0, 0]},
+        named="no_rope_freq",
+    ),
+    "LongRoPE's short factors past its switch": Fault(
+        "phi3",
+        (0, ATTENTION),
+        config=rope(
+            **LONG_ROPE | {"long_factor": LONG_ROPE["short_factor"]}, partial_rotary_factor=0.5
+        ),
+        named="long_rope",
+        model=LONG_PHI,
+    ),
+    "LongRoPE's long factors before its switch": Fault(
+        "phi3",
+        (0, ATTENTION),
+        config=rope(
+            **LONG_ROPE | {"short_factor": LONG_ROPE["long_factor"]}, partial_rotary_factor=0.5
+        ),
+        named="long_rope",
+        model=LONG_PHI,
+    ),
+    "RoPE on halves for neighbours, both ways": Fault(
+        "ernie4_5", (0, ATTENTION), rules=constant(rotary_interleaved=False)
+    ),
+    "the queries' growth dropped": Fault(
+        "ministral3",
+        (0, ATTENTION),
+        config=rope(**FAMILIES["ministral3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.0}),
+        named="query_growth",
+    ),
+    "a parallel block run in sequence": Fault(
+        "gpt_neox", (0, MLP), config={"use_parallel_residual": False}, named="parallel_block"
+    ),
+    "the logits' scale dropped": Fault(
+        "cohere2", OUTPUT, config={"logit_scale": 1.0}, named="logits_divisor"
+    ),
+    "the two norms after attention and the MLP exchanged": Fault(
+        "olmo2",
+        (1, ATTENTION),
+        swap(*(at(1, f"post_{part}_layernorm.weight") for part in ("attention", "feedforward"))),
+        cause="linear_fc2.post_layernorm",
+    ),
+    "the first head's q norm for all": Fault(
+        "minimax_m2",
+        (2, ATTENTION),
+        change(at(2, "self_attn.q_norm.weight"), lambda t: t[:24].repeat(4)),
+    ),
+    "a sigmoid for the softmax of a router with a bias, both ways": Fault(
+        "ernie4_5_moe", (1, MLP), rules=constant(router_softmax=False)
+    ),
+    "groups ranked as Megatron would, both ways": Fault(
+        "deepseek_v2",
+        (1, MLP),
+        rules={"fields": [groups(best=2)]},
+    ),
+    "chunks of 11 tokens for 10": Fault(
+        "llama4_text",
+        (0, ATTENTION),
+        config={"attention_chunk_size": 11},
+        named="attention_chunk_size",
+    ),
+    "an expert's output weighed for its input, both ways": Fault(
+        "llama4_text", (1, MLP), rules=constant(moe_apply_probs_on_input=False)
+    ),
+    "a layer's scalar left at one": Fault(
+        "gemma4_text", (2, MLP), change(at(2, "layer_scalar"), torch.ones_like)
+    ),
+    "the values' norm dropped, both ways": Fault(
+        "gemma4_text", (0, ATTENTION), rules=constant(weightless_value_norm=False)
+    ),
+    "the values' scale dropped": Fault(
+        "mimo_v2_flash",
+        (0, ATTENTION),
+        config={"attention_value_scale": None},
+        named="value_multiplier",
+    ),
+}
+FAULTS |= PARTICULAR
 
 
 def table_row(name, fault):

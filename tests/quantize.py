@@ -1,4 +1,4 @@
-"""Quantize a tiny model as the published FP8 and MXFP4 checkpoints are."""
+"""Quantize a tiny model as the published FP8, MXFP4 and INT4 checkpoints are."""
 
 import torch
 
@@ -51,4 +51,47 @@ def to_mxfp4(folder):
 
     edit_tensors(folder, quantize)
     edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return expected
+
+
+def to_tensor_fp8(folder):
+    """Give each projection one scale, and one for its inputs. Return what the weights stand for."""
+    expected = {}
+
+    def quantize(tensors):
+        for name, weight in list(tensors.items()):
+            expected[name] = weight
+            if name.endswith("_proj.weight"):
+                scale = (weight.abs().max() / 448).bfloat16()
+                tensors[name] = (weight / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+                tensors[f"{name}_scale_inv"] = scale
+                tensors[name.replace("weight", "activation_scale")] = torch.tensor(0.5).bfloat16()
+                expected[name] = (tensors[name].float() * scale.float()).bfloat16()
+
+    edit_tensors(folder, quantize)
+    config = {"quant_method": "fp8", "weight_block_size": None, "activation_scheme": "static"}
+    edit_config(folder, quantization_config=config)
+    return expected
+
+
+def to_int4(folder, group=16):
+    """Pack the routed experts as compressed-tensors does. Return what the weights stand for."""
+    expected = {}
+
+    def quantize(tensors):
+        expected.update(tensors)
+        for name in [name for name in tensors if ".experts." in name]:
+            groups = tensors.pop(name).float().unflatten(1, (-1, group))
+            scales = (groups.abs().amax(dim=-1, keepdim=True) / 7.5).bfloat16()
+            values = (groups / scales).round().clamp(-8, 7).int()
+            expected[name] = (values * scales).flatten(1).bfloat16()
+            words = (values.long() + 8).view(len(values), -1, 8) * 16 ** torch.arange(8)
+            tensors[f"{name}_packed"] = words.sum(dim=-1).int()
+            tensors[f"{name}_scale"] = scales[..., 0]
+            tensors[f"{name}_shape"] = torch.tensor(expected[name].shape, dtype=torch.int32)
+
+    edit_tensors(folder, quantize)
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "group_size": group}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    edit_config(folder, quantization_config=config | {"config_groups": {"a": {"weights": weights}}})
     return expected

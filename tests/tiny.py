@@ -73,14 +73,14 @@ CLASSIC = tuple(FAMILIES)
 QUICK = ("llama", "gemma2", "gpt2", "mixtral", "deepseek_v3", "gpt_oss")
 LATENT = FAMILIES["deepseek_v3"]
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
-INDEXER = {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 32, "rms_norm_eps": 1e-5}
+INDEXER = {"index_topk": 12, "index_head_dim": 16, "index_n_heads": 32, "rms_norm_eps": 1e-5}
 DELTA_NET = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}
 DELTA_NET |= {"linear_value_head_dim": 12, "max_position_embeddings": 512}
 DELTA_NET |= {"layer_types": ["linear_attention", "full_attention"] * 2}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 6, "mamba_n_groups": 2}
 MAMBA |= {"mamba_chunk_size": 32, "max_position_embeddings": 512, "rms_norm_eps": 1e-3}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1 + i / 10 for i in range(6)]}
-LONG_ROPE |= {"long_factor": [1.0 + 2 * i for i in range(6)]}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1 + i / 10 for i in range(4)]}
+LONG_ROPE |= {"long_factor": [1.0 + 2 * i for i in range(4)]}
 FAMILIES |= {
     "gemma": {"tie_word_embeddings": True},
     "olmo2": {},
@@ -196,6 +196,12 @@ def save_tiny(folder, family="llama", *, save=None, **changes):
 
 def tensors_in(folder):
     return {k: v for file in Path(folder).glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def mixer_output(names):
+    """The name of the last matrix in the mixer of layer 1."""
+    ends = ("o_proj.weight", "out_proj.weight", "dense.weight", "attn.c_proj.weight")
+    return next(name for name in sorted(names) if ".1." in name and name.endswith(ends))
 
 
 def edit_tensors(folder, edit):

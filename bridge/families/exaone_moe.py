@@ -3,14 +3,14 @@
 from ..components import PREDICTS
 from .exaone4 import EXAONE4
 from .experts import SIGMOID, SIGMOID_EXPERTS, SIGMOID_RULES, listed_layers, shared_experts
-from .fields import unread
+from .fields import Number, unread
 from .rules import Rename
 
 EXAONE_MOE = EXAONE4.derive(
     model_type="exaone_moe",
     architecture="ExaoneMoeForCausalLM",
     defaults={
-        "n_routed_experts": 64,
+        "num_experts": 64,
         "num_shared_experts": 1,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 1024,
@@ -22,11 +22,11 @@ EXAONE_MOE = EXAONE4.derive(
     },
     constants=SIGMOID | {"pre_norms": True, "post_norms": False},
     fields=[
-        *SIGMOID_EXPERTS,
+        *SIGMOID_EXPERTS[1:],
+        Number("num_experts", "num_moe_experts"),
         shared_experts("num_shared_experts"),
         listed_layers(lambda c, n: n >= c.first_k_dense_replace, "first_k_dense_replace"),
     ],
-    synonyms={"num_experts": "n_routed_experts"},
     ignored=unread(
         "is_moe_layer sliding_windows mtp_layer_types mtp_sliding_windows num_nextn_predict_layers"
     ),

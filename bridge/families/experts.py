@@ -91,7 +91,7 @@ def groups(best: int, *, unless: Callable[[Config], bool] = lambda _: False) -> 
         count, chosen = number(config.n_group, int), number(config.topk_group, int)
         if count == chosen:
             return {}
-        size, rest = divmod(config.n_routed_experts, count)
+        size, rest = divmod(config.n_routed_experts or config.num_experts, count)
         if rest or chosen > count or size < best or size * chosen < config.num_experts_per_tok:
             raise ValueError("n_group and topk_group do not fit the experts")
         settings = {"moe_router_num_groups": count, "moe_router_group_topk": chosen}

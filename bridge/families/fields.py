@@ -117,7 +117,7 @@ class Choice:
         """Propose the first value whose settings the model has."""
         for value, settings in self.values.items():
             if all(getattr(model, name) == setting for name, setting in settings.items()):
-                return {self.name: value}
+                return {} if value is None else {self.name: value}
         return {}
 
 

@@ -115,7 +115,7 @@ GEMMA4 = GEMMA2.derive(
         ),
         # The E2B and E4B models have both.
         only("hidden_size_per_layer_input", 0),
-        only("num_kv_shared_layers", False),
+        only("num_kv_shared_layers", None, 0),
         # Only an image's tokens see each other.
         only("use_bidirectional_attention", None, "vision"),
     ],

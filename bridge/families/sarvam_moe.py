@@ -34,7 +34,7 @@ SARVAM_MOE = GLM4_MOE.derive(
     },
     fields=[
         *(only(name, None, True) for name in ("moe_router_enable_expert_bias", "use_rmsnorm")),
-        *(only(name, False) for name in ("use_bias", "embedding_dropout", "output_dropout")),
+        *(only(name, None, 0) for name in ("use_bias", "embedding_dropout", "output_dropout")),
         only("score_function", None, "sigmoid"),
         repeats(
             "moe_shared_expert_intermediate_size",

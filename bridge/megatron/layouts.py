@@ -4,7 +4,6 @@ from dataclasses import asdict, dataclass
 from itertools import product
 
 from ..architecture import Architecture
-from ..kinds.sparse import SparseAttention
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,6 @@ def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> lis
 def expert_tp(model: Architecture, layout: Layout) -> int:
     """Return over how many ranks one expert is cut. Megatron cannot cut one that has biases."""
     return 1 if model.num_moe_experts and model.add_bias_linear else layout.tp
-
-
-def needs_sequence_parallel(model: Architecture) -> bool:
-    """Tell whether a model runs under tensor parallelism only with its sequences cut too."""
-    return any(isinstance(kind, SparseAttention) for kind in model.kinds)
 
 
 def end_stages(layers: int, stages: int) -> tuple[int, int] | None:

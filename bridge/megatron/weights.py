@@ -116,7 +116,8 @@ def count_parameters(model: Architecture) -> int:
 
 def extra_state_keys(model: Architecture) -> list[str]:
     """List the `_extra_state` items that the local layers or Transformer Engine's ask for."""
-    keys: dict[str, None] = {}
+    # Unlike `GPTModel`, a `HybridModel` asks for its head's.
+    keys = dict.fromkeys(["output_layer._extra_state/shard_0_1"] * bool(model.hybrid_layer_pattern))
     for weight in weights_of(model):
         for key in filter(None, (weight.key, weight.alias)):
             module = module_of(key)

@@ -21,7 +21,7 @@ from ...common.device import device
 from ...common.extensions import has_compiler
 from ..architecture import Architecture
 from ..kinds.base import Kind
-from ..megatron.layouts import end_stages, needs_sequence_parallel
+from ..megatron.layouts import end_stages
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 
@@ -79,7 +79,6 @@ def transformer_config(
         "context_parallel_size": parallel_state.get_context_parallel_world_size(),
         "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
-        "sequence_parallel": tp > 1 and needs_sequence_parallel(model),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,
         "bf16": dtype == torch.bfloat16,
@@ -88,6 +87,8 @@ def transformer_config(
         "use_cpu_initialization": not torch.cuda.is_available(),
         "perform_initialization": False,
     }
+    if model.dsa_indexer_topk:
+        arguments |= {"sequence_parallel": tp > 1, "cp_comm_type": "allgather"}
     stages = arguments["pipeline_model_parallel_size"]
     if model.num_layers % stages and (ends := end_stages(model.num_layers, stages)):
         arguments["num_layers_in_first_pipeline_stage"] = ends[0]

@@ -14,6 +14,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_layer_specs
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.models.hybrid.layers.utils import get_layer_symbol_from_config
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
@@ -98,4 +99,5 @@ def hybrid_model(
     ends = dict.fromkeys(f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
     adapt_to_cpu()
     with patch.multiple(config, **ends):
+        arguments["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups()
         return HybridModel(config, spec, **arguments | {"hybrid_layer_pattern": "|".join(staged)})

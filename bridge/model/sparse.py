@@ -5,13 +5,15 @@
 # pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false, reportPrivateUsage=false
 # pyright: reportIncompatibleMethodOverride=false
 
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core.models.backends import LocalSpecProvider, get_backend
 from megatron.core.models.gpt import experimental_attention_variant_module_specs as stock
+from megatron.core.transformer.experimental_attention_variant.absorbed_mla import (
+    AbsorbedMLASelfAttention,
+)
 from megatron.core.transformer.experimental_attention_variant.dsa import DSAttention
 from torch import Tensor
 
@@ -24,9 +26,6 @@ from .packs import samples_of
 class SparseCoreAttention(DSAttention):
     """Picks keys only within the sample that its mask puts a query in."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"cp_comm_type": "allgather"})
-
     def forward(self, query: Tensor, key: Tensor, *, attention_mask: Any, **kwargs: Any) -> Tensor:
         """Attend."""
         key = share_rotary_key(key, self.config)
@@ -38,6 +37,13 @@ class SparseCoreAttention(DSAttention):
             attention_mask = attention_mask.expand(query.shape[1], -1, -1, -1)
             kwargs["attn_mask_type"] = None
         return super().forward(query, key, attention_mask=attention_mask, **kwargs)
+
+
+class _Attention(AbsorbedMLASelfAttention):
+    def __init__(self, *args: Any, epsilon: float | None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if epsilon:
+            self.q_layernorm.eps = self.kv_layernorm.eps = epsilon
 
 
 class _LocalBackend(LocalSpecProvider):
@@ -59,10 +65,5 @@ def sparse_attention_spec(model: Architecture, *, engine: bool) -> Any:
     modules.core_attention.module = SparseCoreAttention
     if not engine:
         modules.linear_q_down_proj = modules.linear_kv_down_proj = backend.column_parallel_linear()
-    if epsilon := model.latent_norm_epsilon:
-        modules.q_layernorm = modules.kv_layernorm = partial(_norm, modules.q_layernorm, epsilon)
+    spec.module, spec.params = _Attention, spec.params | {"epsilon": model.latent_norm_epsilon}
     return spec
-
-
-def _norm(norm: Any, epsilon: float, **kwargs: Any) -> Any:
-    return norm(**kwargs | {"eps": epsilon})

@@ -12,9 +12,14 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.training import arguments, checkpointing, global_vars
-from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.argument_utils import (
+    gpt_config_from_args,
+    hybrid_config_from_args,
+    pretrain_cfg_container_from_args,
+)
 from megatron.training.arguments import parse_args, validate_args
 from megatron.training.models.gpt import GPTModelBuilder
+from megatron.training.models.hybrid import HybridModelBuilder
 
 from megaferry.bridge.model.build import start_parallel_state
 from megaferry.training.launch.process import as_rank
@@ -38,7 +43,8 @@ def configure(flags):
     global_vars.unset_global_variables()
     sys.argv = ["pretrain_gpt.py", *ON_A_CPU, *flags]
     args = validate_args(parse_args())
-    container = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    described = hybrid_config_from_args if args.hybrid_layer_pattern else gpt_config_from_args
+    container = pretrain_cfg_container_from_args(args, described(args))
     global_vars.set_global_variables(args, container)
     return args, container.model
 
@@ -55,7 +61,7 @@ def run(case):
         expert_model_parallel_size=args.expert_model_parallel_size,
     )
     groups = ProcessGroupCollection.use_mpu_process_groups()
-    builder = GPTModelBuilder(config)
+    builder = (HybridModelBuilder if args.hybrid_layer_pattern else GPTModelBuilder)(config)
     chunks = [
         builder.build_model(groups, vp_stage=v) for v in (range(stages) if stages else [None])
     ]

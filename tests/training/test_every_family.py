@@ -22,6 +22,7 @@ from tiny import (
     edit_tensors,
     has_experts,
     hf_logits,
+    mixer_output,
     tensors_in,
     tokens,
 )
@@ -95,11 +96,8 @@ def test_every_gate_passes_and_a_fault_is_placed(bench, family, tmp_path):
     evidence = verified(source, checkpoint)
     assert {statuses(evidence)[gate] for gate in GATES} == {"passed"}, evidence.summary
 
-    # In the mixer of the second layer that has one.
-    ends = ("o_proj.weight", "out_proj.weight", "dense.weight", "attn.c_proj.weight")
     spoiled = shutil.copytree(source, tmp_path / "spoiled")
-    tensor = next(n for n in sorted(tensors_in(source)) if ".1." in n and n.endswith(ends))
-    edit_tensors(spoiled, lambda tensors: tensors[tensor][0].neg_())
+    edit_tensors(spoiled, lambda tensors: tensors[mixer_output(tensors)][0].neg_())
     evidence = verified(spoiled, checkpoint)
     assert {statuses(evidence)[gate] for gate in ("round_trip", "logits", "gradients")} == {
         "failed"

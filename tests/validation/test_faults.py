@@ -2,11 +2,20 @@
 
 import pytest
 
-from faults import FAULTS
+from faults import FAULTS, PARTICULAR
 from verifying import first_case, statuses
 
+#: CI leaves every other one of these to `make test-full`.
+SLOW = [*PARTICULAR][1::2]
 
-@pytest.mark.parametrize("name", FAULTS)
+
+def test_there_are_eighty_kinds():
+    assert len(FAULTS) >= 80
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in FAULTS]
+)
 def test_fault_is_caught_and_placed(name, tmp_path):
     fault = FAULTS[name]
     evidence = fault.evidence(tmp_path)

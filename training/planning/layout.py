@@ -11,7 +11,6 @@ from ...bridge.megatron.layouts import (
     end_stages,
     layouts_for,
     misfits,
-    needs_sequence_parallel,
 )
 from ...common.errors import InputError, listed
 from ...profiles.settings import Profile
@@ -94,10 +93,10 @@ def stage_ends(model: Architecture, profile: Profile, layout: Layout) -> tuple[i
 
 
 def is_sequence_parallel(model: Architecture, profile: Profile, layout: Layout) -> bool:
-    """Tell whether tensor-parallel ranks also split the sequence, which experts require."""
+    """Tell whether tensor-parallel ranks also split the sequence, which some layers require."""
     if profile.parallel.sequence is not None or layout.tp == 1:
         return bool(profile.parallel.sequence)
-    is_needed = bool(model.num_moe_experts) or needs_sequence_parallel(model)
+    is_needed = bool(model.num_moe_experts or model.dsa_indexer_topk)
     return is_needed or profile.train.seq_len % (layout.tp * layout.cp) == 0
 
 
@@ -121,7 +120,7 @@ def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> It
             yield f"train.seq_len={train.seq_len} is not a multiple of parallel.tp x parallel.cp"
     elif layout.tp > 1 and model.num_moe_experts:
         yield "a mixture of experts under parallel.tp needs parallel.sequence"
-    elif layout.tp > 1 and needs_sequence_parallel(model):
+    elif layout.tp > 1 and model.dsa_indexer_topk:
         yield "sparse attention under parallel.tp needs parallel.sequence"
     if layout.pp > 1:
         yield from _stage_problems(model, profile, layout)

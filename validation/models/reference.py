@@ -90,7 +90,7 @@ class Reference:
                     yield module.register_forward_hook(partial(_on_indexer, expected, number))
                 elif name.rpartition(".")[2] != "experts":
                     continue
-                elif self._model.moe_apply_probs_on_input:
+                elif type(module).__name__ == "Llama4TextExperts":
                     watch = partial(_on_dense_router, expected, number, module)
                     yield layer.get_submodule(
                         name.replace("experts", "router")

@@ -9,7 +9,7 @@ import transformers
 from megaferry.bridge.convert.inspection import inspect_model
 from megaferry.bridge.hf.config import map_config
 from megaferry.profiles import InputError, load_profile
-from tiny import YARN
+from tiny import RUN_AS, YARN
 
 
 def mapped(*overrides, model_type="llama", **entries):
@@ -43,12 +43,12 @@ def test_window_that_is_switched_off_is_no_window():
 @pytest.mark.parametrize(
     ("entries", "named"),
     [
-        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral'"),
         ({"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "'longrope'"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "48 numbers each"),
         ({"hidden_act": "mish"}, "hidden_act"),
         ({"hidden_size": "4096"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
@@ -70,7 +70,20 @@ def test_window_that_is_switched_off_is_no_window():
         ({"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types"),
         ({"model_type": "mixtral", "router_jitter_noise": 0.1}, "router_jitter_noise"),
         ({"model_type": "mixtral", "num_experts": 4, "num_local_experts": 8}, "contradicts"),
-        ({"model_type": "deepseek_v3", "topk_group": 2}, "topk_group"),
+        ({"model_type": "deepseek_v3", "topk_group": 9}, "topk_group"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv"),
+        ({"model_type": "gemma4_text"}, "hidden_size_per_layer_input"),
+        ({"model_type": "llama4_text", "num_experts_per_tok": 2}, "num_experts_per_tok"),
+        ({"model_type": "mimo_v2_flash", "swa_rope_theta": 5e4}, "swa_rope_theta.*10000"),
+        ({"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared"]}, "share an indexer"),
+        ({"model_type": "qwen3_next", "layer_types": ["full_attention"]}, "each of the 48"),
+        ({"model_type": "qwen3_next", "linear_num_key_heads": 5}, "32 value heads"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MG"}, "a layer must be"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M" * 10**5}, "too many"),
+        ({"model_type": "nemotron_h", "time_step_limit": [0, 0.1]}, "time_step_limit"),
+        ({"model_type": "granitemoehybrid", "mamba_proj_bias": True}, "mamba_proj_bias"),
+        ({"model_type": "falcon_h1", "mamba_rms_norm": True}, "after the gate"),
+        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "symmetric INT4"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "bert"}, "'bert' is not supported"),
@@ -87,7 +100,7 @@ def test_layer_types_without_a_window_change_nothing():
 
 def test_all_refusals_come_at_once():
     with pytest.raises(InputError, match=r"(?s)hidden_act.*rope_scaling.*logit_scale"):
-        _ = mapped(hidden_act="mish", rope_scaling={"type": "dynamic"}, logit_scale=2).architecture
+        _ = mapped(hidden_act="mish", rope_scaling={"type": "spiral"}, logit_scale=2).architecture
 
 
 def test_harmless_unknown_field_is_listed_and_a_doubtful_one_can_be_vouched_for():
@@ -134,7 +147,49 @@ PUBLISHED = {
     },
     "qwen3-32b-fp8": {"kv_channels": 128, "hidden_size": 5120, "qk_layernorm": True},
     "qwen3-8b": {"kv_channels": 128, "add_qkv_bias": False, "ffn_hidden_size": 12288},
+    "deepseek-v2-lite": {"moe_router_score_function": "softmax", "moe_router_pre_softmax": True}
+    | {"moe_shared_expert_intermediate_size": 2816, "mscale": 0.707},
+    "deepseek-v3.2": {"dsa_indexer_topk": 2048, "dsa_indexer_n_heads": 64}
+    | {"dsa_indexer_rope_interleaved": False},
+    "devstral-small-2-24b": {"yarn_rotary_scaling_factor": 48, "rotary_base": 10**8},
+    "falcon-h1-0.5b": {"mamba_num_heads": 24, "mamba_head_dim": 64, "mamba_num_groups": 1},
+    "gemma-2b": {"activation_func": "fast_gelu", "num_query_groups": 1},
+    "gemma-4-26b-a4b": {"kv_channels": 512, "num_query_groups": 2, "window_size": (1023, 0)}
+    | {"window_attn_skip_freq": 6, "moe_shared_expert_intermediate_size": 2112},
+    "glm-5": {"hybrid_layer_pattern": "D-" * 3 + "DE" * 75, "dsa_indexer_rope_interleaved": True},
+    "kimi-k2-instruct": {"num_moe_experts": 384, "moe_router_topk_scaling_factor": 2.827},
+    "kimi-k2.5": {"rotary_scaling_factor": 64, "moe_layer_freq": [0] + [1] * 60},
+    "llama-4-scout-17b-16e-instruct": {"no_rope_freq": [0, 0, 0, 1] * 12}
+    | {"moe_apply_probs_on_input": True, "rope_scaling_factor": 16},
+    "mimo-7b-base": {"add_qkv_bias": True, "window_size": None, "rotary_base": 640000},
+    "mimo-v2-flash": {"window_size": (128, 0), "rotary_base": 5 * 10**6, "rotary_percent": 0.334},
+    "minimax-m2.5": {"rotary_percent": 0.5, "moe_router_score_function": "sigmoid"},
+    "ministral-3-3b": {"share_embeddings_and_output_weights": True, "kv_channels": 128},
+    "nemotron-3-nano-30b-a3b-bf16": {"num_layers": 52, "position_embedding_type": "none"}
+    | {"activation_func": "squared_relu", "moe_shared_expert_intermediate_size": 3712},
+    "nemotron-3-ultra-550b-a55b-bf16": {"num_layers": 108, "moe_latent_size": 2048},
+    "olmo-2-7b": {"rotary_base": 500000, "qk_layernorm": False},
+    "phi-3.5-mini": {"max_sequence_length": 131072, "window_size": (262143, 0)},
+    "pythia-70m": {"rotary_percent": 0.25, "num_query_groups": 8, "add_bias_linear": True},
+    "qwen3-next-80b-a3b": {"linear_attention_freq": [1, 1, 1, 0] * 12, "rotary_percent": 0.25},
+    "qwen3.5-27b": {"hybrid_layer_pattern": "G-G-G-*-" * 16, "linear_num_value_heads": 48},
+    "qwen3.5-35b-a3b": {"hybrid_layer_pattern": "GEGEGE*E" * 10, "attention_output_gate": True},
+    "smollm3-3b": {"no_rope_freq": [0, 0, 0, 1] * 9, "share_embeddings_and_output_weights": True},
 }
+#: Those that Megatron-LM builds from flags alone.
+STOCK = ("llama-3", "mistral", "mixtral", "phi-4", "qwen2", "qwen3-2", "qwen3-3", "qwen3-8b")
+STOCK += ("mimo-7b", "smollm3")
+#: What these copies of published configs leave out, and transformers needs.
+CORRECTED = {"falcon-h1-0.5b": {"mamba_d_ssm": 1536}}
+#: Vision models, and the stretch.
+NOT_TEXT = {"llava-1.5", "qwen3-vl-2b-instruct", "qwen3-vl-30b-a3b-instruct"}
+NOT_TEXT |= {"smolvlm-256m-instruct", "deepseek-v4-flash"}
+
+
+def test_every_published_text_config_has_a_row(real_configs):
+    assert {file.parent.name for file in real_configs.glob("*/config.json")} - NOT_TEXT == {
+        *PUBLISHED
+    }
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -147,14 +202,15 @@ def test_inspect_gives_the_right_values_for_a_published_config(name, real_config
     entries = json.loads((real_configs / name / "config.json").read_text())
     assert {field["name"] for field in document["fields"]} >= entries.keys()
     assert all(field["reason"] for field in document["fields"])
-    needs_spec = name.startswith(("gemma", "deepseek", "gpt-oss"))
-    assert ("--spec" in document["megatron_lm"]["flags"]) == needs_spec
+    assert ("--spec" in document["megatron_lm"]["flags"]) != name.startswith(STOCK)
 
-    entries = entries.get("text_config", entries)
+    tied = {key: entries[key] for key in entries.keys() & {"tie_word_embeddings"}}
+    entries = entries.get("text_config", entries) | tied | CORRECTED.get(name, {})
     entries.pop("quantization_config", None)
+    entries["model_type"] = RUN_AS.get(entries["model_type"], entries["model_type"])
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**entries)
         )
-    biases = sum(b.numel() for n, b in model.named_buffers() if n.endswith("correction_bias"))
-    assert document["parameters"] == model.num_parameters() + biases
+    stored = sum(b.numel() for n, b in model.named_buffers() if n.endswith(("_bias", "_scalar")))
+    assert document["parameters"] == model.num_parameters() + stored

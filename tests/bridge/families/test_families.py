@@ -8,11 +8,14 @@ from megaferry.bridge.families.registry import BUILT_IN
 from stock import gap, megatron_logits
 from tiny import (
     FAMILIES,
+    LONG_ROPE,
+    RUN_AS,
     YARN,
     assert_same_tensors,
     edit_config,
     edit_tensors,
     hf_logits,
+    mixer_output,
     save_tiny,
     tensors_in,
     tiny_config,
@@ -20,6 +23,7 @@ from tiny import (
 )
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
 VARIANTS = {
     "tied": ("llama", {"tie_word_embeddings": True}),
     "all biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -48,6 +52,30 @@ VARIANTS = {
     "no dense layer": ("glm4_moe", {"first_k_dense_replace": 0, "n_shared_experts": 2}),
     "no query rank, plain RoPE": ("deepseek_v3", {"q_lora_rank": None, "rope_parameters": None}),
     "two epsilons": ("deepseek_v3", {"rms_norm_eps": 1e-2}),
+    "LongRoPE before its switch": (
+        "phi3",
+        {"rope_parameters": LONG_ROPE, "head_dim": 16, ORIGINAL: 48},
+    ),
+    "LongRoPE past its switch": (
+        "phi3",
+        {"rope_parameters": LONG_ROPE, "head_dim": 16, ORIGINAL: 47},
+    ),
+    "YaRN on half a head": (
+        "qwen3_5_text",
+        {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+    ),
+    "groups with other shares": ("glm4_moe", {"num_experts_per_tok": 3}),
+    "a block in sequence": ("gpt_neox", {"use_parallel_residual": False}),
+    "Gemma 4 without experts": (
+        "gemma4_text",
+        {"enable_moe_block": False, "attention_k_eq_v": False},
+    ),
+    "Granite 4 without experts": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "Mamba without a norm": ("falcon_h1", {"mamba_rms_norm": False, "mamba_d_conv": 3}),
+    "experts as wide as the stream": ("nemotron_h", {"moe_latent_size": None}),
     "unscaled attention": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
     **{
         f"fused {family}": (family, {"save": {"save_original_format": False}})
@@ -72,9 +100,7 @@ def test_model_round_trips_and_computes_the_same(case, tmp_path, round_trip):
     assert gap(megatron_logits(tmp_path / "ckpt"), expected) < 1e-4
 
     def flip_one_matrix(tensors):
-        name = next(
-            n for n in tensors if n.endswith(("1.self_attn.o_proj.weight", "1.attn.c_proj.weight"))
-        )
+        name = mixer_output(tensors)
         tensors[name] = tensors[name].flip(0)
 
     edit_tensors(source, flip_one_matrix)
@@ -95,10 +121,19 @@ def test_llama3_rope_matches_where_its_factor_counts(tmp_path, round_trip):
     assert gap(megatron_logits(tmp_path / "ckpt", ids=ids), expected) > 1e-3
 
 
+#: What transformers has no usable default for, or one that is refused.
+NO_DEFAULT = {
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma4_text": {"hidden_size_per_layer_input": 0},
+}
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults_are_those_of_transformers(family):
-    spelled_out = transformers.AutoConfig.for_model(family).to_dict()
-    assumed = BUILT_IN[family].map_config({"model_type": family})
+    given = NO_DEFAULT.get(family, {})
+    spelled_out = transformers.AutoConfig.for_model(RUN_AS.get(family, family), **given).to_dict()
+    assumed = BUILT_IN[family].map_config({"model_type": family} | given)
     stated = BUILT_IN[family].map_config(spelled_out)
     assert [fate for fate in stated.fates if fate.fate == "refused"] == []
     assert assumed.model == stated.model
@@ -113,5 +148,6 @@ def test_config_is_derived_back_from_megatron_settings(case):
     if "own attention factor" in case:
         assert described is None  # Its mscale has no spelling that transformers reads alike.
         return
+    described["model_type"] = RUN_AS.get(family, family)
     again = transformers.AutoConfig.for_model(**described).to_dict()
     assert BUILT_IN[family].map_config(again).model.differences(model) == {}

@@ -12,11 +12,13 @@ from megaferry.bridge.convert.inspection import inspect_model
 from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.profiles import InputError, Profile
 from stock import gap
-from tiny import FAMILIES, assert_same_tensors, edit_config, hf_logits, save_tiny, tensors_in
+from tiny import FAMILIES, QUICK, assert_same_tensors, edit_config, hf_logits, save_tiny, tensors_in
 from verifying import verified
 
 TP, PP, EP = ([f"--{kind}-model-parallel-size", "2"] for kind in ("tensor", "pipeline", "expert"))
-CASES = {family: (family, []) for family in FAMILIES} | {
+CASES = {family: (family, []) for family in (*QUICK, "mistral", "granite", "gemma3_text")} | {
+    "hybrid": ("granitemoehybrid", []),
+    "TP, hybrid": ("qwen3_5_text", TP),
     "TP": ("qwen2", TP),
     "TP, experts": ("mixtral", TP),
     "TP, latent attention": ("deepseek_v3", TP),
@@ -25,14 +27,13 @@ CASES = {family: (family, []) for family in FAMILIES} | {
     "virtual PP": ("llama", [*PP, "--num-layers-per-virtual-pipeline-stage", "1"]),
     "EP": ("glm4_moe", EP),
 }
+OTHERS = {family: (family, []) for family in FAMILIES if family not in CASES}
 FORMATS = ("torch_dist", "torch")
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("megatron-lm")
+def laid_out(root, table):
     found, cases = {}, []
-    for number, (name, (family, layout)) in enumerate(CASES.items()):
+    for number, (name, (family, layout)) in enumerate(table.items()):
         folder = found[name] = root / str(number)
         source = save_tiny(folder / "source", family)
         launch = inspect_model(source, Profile().convert).document["megatron_lm"]
@@ -45,6 +46,19 @@ def folders(tmp_path_factory):
                 "save": {kind: folder / kind for kind in FORMATS},
             }
         )
+    return found, cases
+
+
+@pytest.fixture(scope="module")
+def others(tmp_path_factory):
+    found, cases = laid_out(root := tmp_path_factory.mktemp("megatron-lm"), OTHERS)
+    run_ranks("megatron_lm", root, 1, cases)
+    return found
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    found, cases = laid_out(root := tmp_path_factory.mktemp("megatron-lm"), CASES)
     # The control: Granite with its flags, but without the layer spec that `inspect` insists on.
     bare = cases[list(CASES).index("granite")]
     flags = bare["flags"][: bare["flags"].index("--spec")]
@@ -59,6 +73,13 @@ def test_megatron_lm_computes_the_same_with_our_flags(case, folders):
     assert gap(logits, hf_logits(folders[case] / "source")) < 1e-4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("case", OTHERS)
+def test_every_family_computes_the_same_in_it_and_exports_from_it(case, others, tmp_path):
+    test_megatron_lm_computes_the_same_with_our_flags(case, others)
+    test_what_megatron_lm_saves_exports_bit_for_bit(case, "torch_dist", others, tmp_path)
+
+
 def test_stock_layers_would_compute_something_else(folders):
     logits = torch.load(folders["granite"] / "bare.pt")[..., :101]
     assert gap(logits, hf_logits(folders["granite"] / "source")) > 0.1
@@ -68,6 +89,10 @@ def test_stock_layers_would_compute_something_else(folders):
 @pytest.mark.parametrize("case", CASES)
 def test_what_megatron_lm_saves_exports_bit_for_bit(case, kind, folders, tmp_path):
     source, saved = folders[case] / "source", folders[case] / kind
+    if kind == "torch" and "hybrid" in case:
+        with pytest.raises(InputError, match=r"(?s)recurrent layers.*--ckpt-format torch_dist"):
+            open_checkpoint(saved)
+        return
     assert open_checkpoint(saved).is_legacy == (kind == "torch")
     exported = AutoBridge.from_megatron(saved, like=source).save_hf_pretrained(tmp_path / "hf")
     assert_same_tensors(tensors_in(exported), tensors_in(source))
