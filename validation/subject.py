@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ..bridge.architecture import Architecture
+from ..bridge.boxes import Box
 from ..bridge.formats.chunks import ChunkStore
 from ..bridge.hf.config import map_config
 from ..bridge.hf.source import Source
@@ -109,9 +110,10 @@ def place_of(key: str, layer: int | None = None, *, halves: int = 1) -> Location
     )
 
 
-def weight_behind(plan: Plan, name: str) -> Weight:
-    """Return the Megatron weight that holds a Hugging Face tensor."""
-    return plan.weight_of(plan.to_hf.by_target[name][0].reversed())
+def weight_behind(plan: Plan, name: str, part: Box | None = None) -> Weight:
+    """Return the Megatron weight that holds a Hugging Face tensor's start, or a part of it."""
+    move = next(plan.to_hf.into(name, part))[1] if part else plan.to_hf.by_target[name][0]
+    return plan.weight_of(move.reversed())
 
 
 def recheck_command(model: str, checkpoint: Path, profile: Profile) -> str:

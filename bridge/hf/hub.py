@@ -111,18 +111,25 @@ def locate(model: str | Path) -> Location:
 
 def refuse_adapter(model: str, files: Collection[str]) -> None:
     """Refuse a model with a peft adapter, which transformers would apply when it loads it."""
-    if _ADAPTER in files:
-        merge = (
-            "import sys, peft; model, out = sys.argv[1:]; "
-            "merged = peft.AutoPeftModelForCausalLM.from_pretrained(model).merge_and_unload(); "
-            "merged.save_pretrained(out)"
-        )
-        command = shlex.join(["python", "-c", merge, model, "merged"])
-        raise InputError(
-            f"{model} holds a peft adapter, and only a whole model converts",
-            f"Merge it into its base with `{command}`, "
-            f"and copy the tokenizer's files there. For a base alone, move {_ADAPTER} away.",
-        )
+    if _ADAPTER not in files:
+        return
+    merge = (
+        "import sys, peft; adapter, out = sys.argv[1:]; "
+        "peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload()"
+        ".save_pretrained(out)"
+    )
+    is_alone = CONFIG not in files
+    command = shlex.join(["python", "-c", merge, model if is_alone else "adapter", "merged"])
+    first = (
+        ""
+        if is_alone
+        else "Move its adapter_* files to a new folder, adapter; the rest is the base. "
+    )
+    raise InputError(
+        f"{model} holds a peft adapter, and only a whole model converts",
+        f"{first}To merge the adapter into the base that {_ADAPTER} names, run `{command}`, and "
+        "copy the tokenizer's files there.",
+    )
 
 
 def _locate_on_hub(repository: str, revision: str | None) -> Location:

@@ -100,9 +100,8 @@ def config_bytes(entries: Mapping[str, object]) -> bytes:
 
 def read_config(location: hub.Location, options: Convert) -> HFConfig:
     """Read and map a model's config."""
-    hub.refuse_adapter(
-        location.name, [*location.remote, *(p.name for p in location.folder.glob("adapter_*"))]
-    )
+    files = [*location.remote, *(path.name for path in location.folder.glob("*.json"))]
+    hub.refuse_adapter(location.name, files)
     return map_config(read_json(location.folder / hub.CONFIG, limits.CONFIG_BYTES), options)
 
 

@@ -101,6 +101,10 @@ def test_an_adapter_is_refused_with_a_remedy_that_merges_it(beside_weights, tmp_
     with pytest.raises(InputError, match="holds a peft adapter") as refusal:
         AutoBridge.import_ckpt(folder, tmp_path / "ckpt")
 
+    if beside_weights:
+        (tmp_path / "adapter").mkdir()
+        for file in base.glob("adapter_*"):
+            file.rename(tmp_path / "adapter" / file.name)
     command = shlex.split(refusal.value.remedy.split("`")[1])
     subprocess.run([sys.executable, *command[1:]], cwd=tmp_path, check=True)
     AutoBridge.import_ckpt(tmp_path / "merged", tmp_path / "ckpt")

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from ...bridge.boxes import Box, point
 from ...bridge.convert.exporting import Exported
 from ...bridge.convert.shards import default_workers
 from ...bridge.formats.chunks import ChunkStore
@@ -27,6 +28,8 @@ class _Difference:
     elements: int = 0
     largest: float = 0.0
     damage: DamagedError | None = None
+    #: The first element that differs.
+    first: Box | None = None
 
 
 def check(subject: Subject) -> Findings:
@@ -65,7 +68,7 @@ def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
     rounded = (
         rounding and name in plan.hf_shapes and plan.to_hf.sources(name)[0] not in plan.fp32_keys
     )
-    elements, largest = 0, 0.0
+    elements, largest, first = 0, 0.0, None
     for box in blocks(store.tensors[name]):
         expected = read(store, name, box)
         try:
@@ -76,16 +79,19 @@ def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
             expected = expected.astype(np.float32).astype(DTYPES[PRECISIONS[rounding]].numpy)
         if found.dtype != expected.dtype:  # Widening is exact, and some tools store norms in fp32.
             found, expected = found.astype(np.float32), expected.astype(np.float32)
-        if count := int(np.count_nonzero(bits(found) != bits(expected))):
+        differs = bits(found) != bits(expected)
+        if count := int(np.count_nonzero(differs)):
+            index = np.unravel_index(differs.argmax(), differs.shape)
+            first = first or point(axis[int(i)] for axis, i in zip(box, index, strict=True))
             with np.errstate(all="ignore"):
                 gap = np.abs(found.astype(np.float32) - expected.astype(np.float32)).max()
             elements, largest = elements + count, float(np.max([largest, gap]))
-    return _Difference(name, elements, largest)
+    return _Difference(name, elements, largest, first=first)
 
 
 def _case(subject: Subject, found: _Difference) -> FailedCase:
     plan = subject.source.plan
-    weight = weight_behind(plan, found.name) if found.name in plan.hf_shapes else None
+    weight = weight_behind(plan, found.name, found.first) if found.name in plan.hf_shapes else None
     location = place_of(weight.key, weight.layer) if weight else Location(tensor=found.name)
     if found.damage:
         return subject.case(
