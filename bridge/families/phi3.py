@@ -13,6 +13,7 @@ PHI3 = LLAMA.derive(
         "hidden_size": 3072,
         "intermediate_size": 8192,
         "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,
         "resid_pdrop": 0.0,
     },

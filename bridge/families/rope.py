@@ -140,7 +140,8 @@ class Rope:
             local: Settings = {"rope_type": "default", "rope_theta": model.window_rotary_base}
             local |= {"partial_rotary_factor": model.rotary_percent} if self.partial else {}
             rope = {FULL: rope, SLIDING: local}
-        return {"rope_parameters": rope}
+        # Phi-3's default for this entry would win over the parameter.
+        return {"rope_parameters": rope} | ({_ORIGINAL: rope[_ORIGINAL]} if model.long_rope else {})
 
 
 def _kind(rope: Settings, supported: tuple[str, ...]) -> str:

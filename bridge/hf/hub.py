@@ -120,11 +120,8 @@ def refuse_adapter(model: str, files: Collection[str]) -> None:
     )
     is_alone = CONFIG not in files
     command = shlex.join(["python", "-c", merge, model if is_alone else "adapter", "merged"])
-    first = (
-        ""
-        if is_alone
-        else "Move its adapter_* files to a new folder, adapter; the rest is the base. "
-    )
+    moving = "Move its adapter_* files to a new folder, adapter; the rest is the base. "
+    first = "" if is_alone else moving
     raise InputError(
         f"{model} holds a peft adapter, and only a whole model converts",
         f"{first}To merge the adapter into the base that {_ADAPTER} names, run `{command}`, and "

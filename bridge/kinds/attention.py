@@ -74,7 +74,7 @@ class Attention(Kind):
 
     @override
     def needs_own_spec(self, model: Architecture) -> bool:
-        return bool(model.hybrid_layer_pattern)
+        return bool(model.hybrid_layer_pattern) or model.layernorm_zero_centered_gamma
 
     @override
     def attention_width(self, model: Architecture) -> float:

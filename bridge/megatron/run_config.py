@@ -59,7 +59,12 @@ def write(model: Architecture, dtype: str) -> bytes:
     if model.hybrid_layer_pattern:
         described["_builder_"] = f"{_BRIDGE}.hybrid.HybridModelBuilder"
         described["_target_"] = f"{_BRIDGE}.hybrid.HybridModelConfig"
-        described["hybrid_stack_spec"] = {"_target_": STACK_SPEC, **model.own_layers()}
+        # Without `_args_`, the loader would take the function for a dataclass.
+        described["hybrid_stack_spec"] = {
+            "_target_": STACK_SPEC,
+            "_args_": [],
+            **model.own_layers(),
+        }
     elif model.needs_own_layers:
         spec = {"_target_": LAYER_SPEC, "_partial_": True, **model.own_layers()}
         described["transformer_layer_spec"] = spec

@@ -102,7 +102,7 @@ def stated_model(holders: list[Any], settings: dict[str, Any], length: int) -> A
 def _may_need_no_settings(config: Any) -> bool:
     experts = config.num_moe_experts and (config.add_bias_linear or config.moe_latent_size)
     kinds = config.multi_latent_attention or config.linear_attention_freq or config.is_hybrid_model
-    return kinds or experts
+    return kinds or experts or config.layernorm_zero_centered_gamma
 
 
 def block_spec(
