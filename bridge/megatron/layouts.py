@@ -39,6 +39,13 @@ def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> lis
         for what, count in cut.items()
         if count % layout.tp
     ][:1]
+    for kind in model.kinds if layout.cp > 1 else ():
+        problems += [
+            f"parallel.tp x parallel.cp, which is {layout.tp * layout.cp}, does not divide this "
+            f"model's {count} {what}"
+            for what, count in kind.divided_with_context(model).items()
+            if count % (layout.tp * layout.cp)
+        ]
     if model.num_layers % layout.pp and not (uneven and end_stages(model.num_layers, layout.pp)):
         problems.append(
             f"parallel.pp={layout.pp} does not divide this model's {model.num_layers} layers"

@@ -6,7 +6,12 @@ from itertools import product
 from math import gcd
 
 from ...bridge.architecture import Architecture
-from ...bridge.megatron.layouts import Layout, end_stages, layouts_for, misfits
+from ...bridge.megatron.layouts import (
+    Layout,
+    end_stages,
+    layouts_for,
+    misfits,
+)
 from ...common.errors import InputError, listed
 from ...profiles.settings import Profile
 from .costs import memory_per_rank
@@ -88,10 +93,11 @@ def stage_ends(model: Architecture, profile: Profile, layout: Layout) -> tuple[i
 
 
 def is_sequence_parallel(model: Architecture, profile: Profile, layout: Layout) -> bool:
-    """Tell whether tensor-parallel ranks also split the sequence, which experts require."""
+    """Tell whether tensor-parallel ranks also split the sequence, which some layers require."""
     if profile.parallel.sequence is not None or layout.tp == 1:
         return bool(profile.parallel.sequence)
-    return bool(model.num_moe_experts) or profile.train.seq_len % (layout.tp * layout.cp) == 0
+    is_needed = bool(model.num_moe_experts or model.dsa_indexer_topk)
+    return is_needed or profile.train.seq_len % (layout.tp * layout.cp) == 0
 
 
 def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
@@ -114,6 +120,8 @@ def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> It
             yield f"train.seq_len={train.seq_len} is not a multiple of parallel.tp x parallel.cp"
     elif layout.tp > 1 and model.num_moe_experts:
         yield "a mixture of experts under parallel.tp needs parallel.sequence"
+    elif layout.tp > 1 and model.dsa_indexer_topk:
+        yield "sparse attention under parallel.tp needs parallel.sequence"
     if layout.pp > 1:
         yield from _stage_problems(model, profile, layout)
     elif given.vp > 1 or given.first_stage_layers or given.last_stage_layers:
