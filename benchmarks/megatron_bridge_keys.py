@@ -54,14 +54,18 @@ def parameters(source: Source) -> Iterator[tuple[list[str], torch.Tensor]]:
         yield [key, key.replace("conv1d.", "conv1d_")], torch.cat(parts)
 
 
-def differences(peer: Any, source: Source) -> list[str]:
-    """Name the weights that the peer does not map, or maps to other values."""
+def differences(peer: Any, source: Source, *, spoiled: bool = False) -> list[str]:
+    """Name the weights that the peer does not map, or maps to other values than it should."""
     registry, expected = peer.mapping_registry(), tiny.tensors_in(source.location.folder)
     module = torch.nn.Module()
-    module.config = transformer_config(source.config.architecture, torch.float32)
     module.tensor_model_parallel, found = False, []
     for names, weight in parameters(source):
+        own = source.config.architecture.in_layer(layer_of(names[0]) or 0)
+        module.config = transformer_config(own, torch.float32)
+        if own.value_channels:
+            module.config.v_head_dim = own.value_channels
         mapping = next(filter(None, map(registry.megatron_to_hf_lookup, names)), None)
+        weight = weight.roll(1, 0) if spoiled else weight
         try:
             made = mapping.megatron_to_hf(weight, module).items() if mapping else ()
         except (AssertionError, AttributeError, RuntimeError, ValueError) as error:
@@ -106,13 +110,9 @@ def main() -> None:
             else:
                 source = open_source(hub.locate(model), Profile().convert)
                 compared = ", ".join(differences(peer, source)) or "the same"
-            try:
-                loaded = (
-                    f"{loaded_gap(model, AutoBridge.import_ckpt(model, Path(folder, 'ckpt'))):.0e}"
-                )
-            except Exception as error:
-                loaded = repr(error)[:200]
-            print(f"| `{name}` | {compared} | {loaded} |", flush=True)
+                assert len(differences(peer, source, spoiled=True)) > 5, "the control must fail"
+            loaded = loaded_gap(model, AutoBridge.import_ckpt(model, Path(folder, "ckpt")))
+            print(f"| `{name}` | {compared} | {loaded:.0e} |", flush=True)
 
 
 if __name__ == "__main__":

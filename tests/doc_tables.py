@@ -64,12 +64,9 @@ def families():
         model = family.map_config(tiny_config(name).to_diff_dict()).model
         kinds = ", ".join(type(kind).__name__ for kind in model.kinds)
         own = ", ".join(f"`{field}`" for field in model.own_layers()) or "the local layers' gaps"
-        rows.append(
-            [f"`{name}`", family.architecture, kinds, own if model.needs_own_layers else ""]
-        )
-    return _table(
-        ["`model_type`", "In transformers", "Kinds of layer", "Needs our layers for"], *rows
-    )
+        built = "Hybrid" if model.hybrid_layer_pattern else "GPT"
+        rows.append([f"`{name}`", built, kinds, own if model.needs_own_layers else ""])
+    return _table(["`model_type`", "Model", "Kinds of layer", "Needs our layers for"], *rows)
 
 
 def stated_limits():

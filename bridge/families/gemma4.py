@@ -19,10 +19,19 @@ from .gemma2 import GEMMA2
 from .rope import Rope
 from .rules import Rename
 
-_HEADS = ("head_dim", "num_key_value_heads", "attention_k_eq_v", "per_layer_config")
-_HEADS += ("global_head_dim", "num_global_key_value_heads")
-_EXPERTS = {"num_experts": "num_moe_experts", "top_k_experts": "moe_router_topk"}
-_EXPERTS |= {"moe_intermediate_size": "moe_ffn_hidden_size"}
+_HEADS = (
+    "head_dim",
+    "num_key_value_heads",
+    "attention_k_eq_v",
+    "per_layer_config",
+    "global_head_dim",
+    "num_global_key_value_heads",
+)
+_EXPERTS = {
+    "num_experts": "num_moe_experts",
+    "top_k_experts": "moe_router_topk",
+    "moe_intermediate_size": "moe_ffn_hidden_size",
+}
 
 
 def _slides(config: Config, layer: int) -> bool:

@@ -51,8 +51,14 @@ def _is_sparse(config: Config, layer: int) -> bool:
     )
 
 
-_ATTENTION = (*NO_ROPE.names, "attention_chunk_size", "layer_types")
-_ATTENTION += ("attn_temperature_tuning", "attn_scale", "floor_scale")
+_ATTENTION = (
+    *NO_ROPE.names,
+    "attention_chunk_size",
+    "layer_types",
+    "attn_temperature_tuning",
+    "attn_scale",
+    "floor_scale",
+)
 
 LLAMA4 = LLAMA.derive(
     model_type="llama4_text",

@@ -8,8 +8,14 @@ from .llama import LLAMA
 from .mamba import CHUNKS, TIME_STEP, mamba_rules
 from .rules import FuseQKV, Rename
 
-_SYMBOLS = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
-_SYMBOLS |= {"mamba": "M", "attention": "*"}
+_SYMBOLS = {
+    "linear_attention": "M",
+    "full_attention": "*",
+    "mlp": "-",
+    "moe": "E",
+    "mamba": "M",
+    "attention": "*",
+}
 _EXPERTS: list[Field] = [
     *SIGMOID_EXPERTS,
     Number("moe_shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"),
@@ -35,8 +41,12 @@ def _propose_layers(model: Architecture) -> Settings:
     return entries
 
 
-_LAYERS = ("layers_block_type", "hybrid_override_pattern", "num_hidden_layers")
-_LAYERS += tuple(name for field in _EXPERTS for name in field.names)
+_LAYERS = (
+    "layers_block_type",
+    "hybrid_override_pattern",
+    "num_hidden_layers",
+    *(name for field in _EXPERTS for name in field.names),
+)
 
 NEMOTRON_H = LLAMA.derive(
     model_type="nemotron_h",

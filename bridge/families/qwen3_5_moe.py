@@ -11,8 +11,12 @@ def pattern(mlp: str) -> Computed:
     )
 
 
-_PROJECTIONS = {"in_proj_qkv": "query key value", "in_proj_z": "z"}
-_PROJECTIONS |= {"in_proj_b": "beta", "in_proj_a": "alpha"}
+_PROJECTIONS = {
+    "in_proj_qkv": "query key value",
+    "in_proj_z": "z",
+    "in_proj_b": "beta",
+    "in_proj_a": "alpha",
+}
 
 QWEN3_5_MOE = QWEN3_NEXT.derive(
     model_type="qwen3_5_moe_text",

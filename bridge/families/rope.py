@@ -19,9 +19,6 @@ _PARAMETERS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", _ORIGINAL}
     | {"mscale", "mscale_all_dim"},
-}
-_COMMON = tuple(_PARAMETERS)
-_PARAMETERS |= {
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor", _ORIGINAL},
     "proportional": set[str](),
 }
@@ -41,7 +38,7 @@ class Rope:
         width: An entry that counts the rotated part of a head, if there is one.
     """
 
-    types: tuple[str, ...] = _COMMON
+    types: tuple[str, ...] = ("default", "linear", "dynamic", "llama3", "yarn")
     partial: bool = False
     windowed: bool = False
     latent: bool = False

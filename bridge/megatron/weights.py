@@ -135,9 +135,10 @@ def _layer(model: Architecture, layer: int, stack: int | None) -> Iterator[Weigh
             layer_keys(model, layer, kind, engine=on) for on in (False, True)
         )
         prefix = LAYERS if stack else f"{LAYERS}{model.megatron_layer(layer, kind)}."
-        for name, shape, *rest in kind.parameters(model.in_layer(layer)):
+        for name, shape, experts, fp32, adaptable in kind.parameters(model.in_layer(layer)):
             key, alias = prefix + _renamed(name, local_keys), prefix + _renamed(name, engine_keys)
-            yield Weight(name, layer, shape, key, None if alias == key else alias, stack, *rest)
+            other = None if alias == key else alias
+            yield Weight(name, layer, shape, key, other, stack, experts, fp32, adaptable)
 
 
 def layer_keys(model: Architecture, layer: int, kind: Kind, *, engine: bool) -> dict[str, str]:

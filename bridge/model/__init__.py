@@ -1,4 +1,12 @@
-"""Builds Megatron-Core's `GPTModel`. Nothing else in `bridge` imports torch."""
+"""A live Megatron-Core model. Nothing else in `bridge` imports torch.
+
+- `build`: the model and its config; `spec` and `hybrid`: the specs of its layers
+- `loading` a checkpoint into it, and moving weights in and out of it `live`
+- `cpu`: what adapts Megatron-Core to a machine without a GPU
+- `attention` on PyTorch's kernels, and `packs`: where their samples begin
+- what Megatron-Core lacks: `layers`, `blocks`, `own_attention` and `experts`
+- its `delta_net`, `mamba` and `sparse` attention, and the `scans` that stand in for their kernels
+"""
 
 from ...common.extensions import hide_unusable
 

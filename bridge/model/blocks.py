@@ -36,4 +36,5 @@ class ScaledLayer(TransformerLayer):
         self.layer_scalar = torch.nn.Buffer(torch.ones(1))
 
     def _forward_mlp(self, *args: Any, **kwargs: Any) -> Tensor:
-        return super()._forward_mlp(*args, **kwargs) * self.layer_scalar
+        output: Any = super()._forward_mlp(*args, **kwargs)
+        return output * self.layer_scalar

@@ -3,7 +3,7 @@
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false, reportPrivateUsage=false
-# pyright: reportIncompatibleMethodOverride=false
+# pyright: reportIncompatibleMethodOverride=false, reportAttributeAccessIssue=false
 
 from typing import Any
 
@@ -73,7 +73,7 @@ class DeltaNet(GatedDeltaNet):
         return super()._fused_streamed_pre_gated_delta_rule(*args, **kwargs)
 
     def _rule(self, *, cu_seqlens: Tensor | None, **inputs: Any) -> Any:
-        bounds = cu_seqlens if self._bounds is None else self._bounds
+        bounds: Any = cu_seqlens if self._bounds is None else self._bounds
         # fla has no kernel for fp32.
         if HAS_KERNELS and inputs["v"].dtype != torch.float32 and self.gdn_backend != "torch":
             return self._kernel(**inputs, cu_seqlens=bounds)

@@ -51,7 +51,8 @@ class OwnStack(HybridStack):
         plain.moe_layer_freq = [int(symbol == "E") for symbol in symbols]
         engine = config.transformer_impl == "transformer_engine"
         slots: dict[str, Any] = {}
-        for number, spec in enumerate(get_gpt_decoder_layer_specs(plain, engine)):
+        stock: Any = get_gpt_decoder_layer_specs(plain, engine)
+        for number, spec in enumerate(stock):
             whole = adapted(spec, config, model, number, fused_attention=fused_attention)
             (kind,) = model.kinds_of(number)
             slots[kind.slot] = _half(whole.submodules, kind)
@@ -96,8 +97,10 @@ def hybrid_model(
             staged, pattern = [*staged, pattern[:count]], pattern[count:]
     spec = stack_spec(**model.group(OwnLayers))
     spec.params["fused_attention"] = fused_attention
-    ends = dict.fromkeys(f"num_layers_in_{end}_pipeline_stage" for end in ("first", "last"))
+    arguments["hybrid_layer_pattern"] = "|".join(staged)
+    arguments["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups()
     adapt_to_cpu()
-    with patch.multiple(config, **ends):
-        arguments["pg_collection"] = ProcessGroupCollection.use_mpu_process_groups()
-        return HybridModel(config, spec, **arguments | {"hybrid_layer_pattern": "|".join(staged)})
+    with patch.multiple(
+        config, num_layers_in_first_pipeline_stage=None, num_layers_in_last_pipeline_stage=None
+    ):
+        return HybridModel(config, spec, **arguments)

@@ -187,8 +187,11 @@ def with_scaled_gate(mlp: Any, multiplier: float) -> Any:
     """Wrap an MLP's builder, so that the gate is scaled before its activation."""
 
     def build(config: Any, **kwargs: Any) -> Any:
+        def activate(gate: Tensor) -> Tensor:
+            return config.activation_func(gate * multiplier)
+
         own = copy(config)
-        own.activation_func = lambda gate: config.activation_func(gate * multiplier)
+        own.activation_func = activate
         own.bias_activation_fusion = own.use_te_activation_func = False
         return mlp(config=own, **kwargs)
 

@@ -3,7 +3,8 @@
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false, reportPrivateUsage=false
-# pyright: reportIncompatibleMethodOverride=false
+# pyright: reportIncompatibleMethodOverride=false, reportAttributeAccessIssue=false
+# pyright: reportFunctionMemberAccess=false
 
 from copy import copy
 from typing import Any
@@ -143,7 +144,7 @@ class AttentionWithMamba(OwnAttention):
             layer_number=self.layer_number,
             pg_collection=self.pg_collection,
         )
-        multipliers = model.parallel_mamba or ()
+        multipliers = [*(model.parallel_mamba or ())]
         self._multipliers = multipliers[:3]
         self.mamba_mixer.split_conv1d_scan.multipliers = multipliers[3:]
 

@@ -78,10 +78,9 @@ class OwnAttention(SelfAttention):
     def get_query_key_value_tensors(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Return them as `[sequence, batch, heads, width]`, and the gate if there is one."""
         own, epsilon = self.own, self.config.layernorm_epsilon
-        if own.value_channels or own.keys_as_values:
-            query, key, value, *gate = self._project(hidden)
-        else:
-            query, key, value, *gate = super().get_query_key_value_tensors(hidden, *args, **kwargs)
+        is_stock = not (own.value_channels or own.keys_as_values)
+        project: Any = super().get_query_key_value_tensors if is_stock else self._project
+        query, key, value, *gate = project(hidden, *args, **kwargs)
         if own.weightless_qk_norm and self.rotates:
             query, key = (functional.rms_norm(t, t.shape[-1:], eps=epsilon) for t in (query, key))
         if own.weightless_value_norm:
@@ -92,8 +91,8 @@ class OwnAttention(SelfAttention):
             query, key = self._by_position(query, key, self._samples)
         return query, key, value, *gate
 
-    def _project(self, hidden: Tensor) -> list[Tensor]:
-        mixed, _ = self.linear_qkv(hidden)
+    def _project(self, hidden: Tensor, *_: object, **__: object) -> list[Tensor]:
+        mixed = self.linear_qkv(hidden)[0]
         by_group = mixed.unflatten(-1, (self.num_query_groups_per_partition, -1))
         query, key, value = by_group.split(group_rows(self.own), dim=-1)
         value = key if self.own.keys_as_values else value

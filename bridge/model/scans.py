@@ -3,6 +3,10 @@
 Tensors are `[batch, sequence, heads, ...]`, and `samples` numbers each token's sample.
 """
 
+# torch is not fully typed.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false
+
 from typing import NamedTuple
 
 import torch

@@ -81,8 +81,8 @@ def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
             found, expected = found.astype(np.float32), expected.astype(np.float32)
         differs = bits(found) != bits(expected)
         if count := int(np.count_nonzero(differs)):
-            index = np.unravel_index(differs.argmax(), differs.shape)
-            first = first or point(axis[int(i)] for axis, i in zip(box, index, strict=True))
+            index: list[int] = np.argwhere(differs)[0].tolist()
+            first = first or point(axis[i] for axis, i in zip(box, index, strict=True))
             with np.errstate(all="ignore"):
                 gap = np.abs(found.astype(np.float32) - expected.astype(np.float32)).max()
             elements, largest = elements + count, float(np.max([largest, gap]))

@@ -2,7 +2,7 @@
 
 # Megatron-Core and transformers are not fully typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-# pyright: reportUnknownArgumentType=false
+# pyright: reportUnknownArgumentType=false, reportUnknownLambdaType=false
 
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager

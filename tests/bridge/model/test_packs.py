@@ -10,8 +10,8 @@ from tiny import hf_logits, save_tiny, tokens
 
 RECURRENT = ("qwen3_5_text", "nemotron_h", "falcon_h1")
 LAYOUTS = {"whole": (1, 1), "pp2": (2, 1), "cp2": (1, 2), "leaking": (1, 1)}
-#: The second sample begins within one of the scans' chunks, and crosses the next.
-FIRST, SECOND = 70, 90
+#: The second sample begins within one of the scans' chunks, at the same place in both rows.
+FIRST, SECOND = 70, 122
 IDS = tokens(FIRST + SECOND)
 IDS[1, FIRST:] = IDS[0, FIRST:]
 
