@@ -101,8 +101,6 @@ class LatentAttention(Attention):
         spec, epsilon = layer.self_attention, model.latent_norm_epsilon
         if not model.q_lora_rank:
             spec.module = layers.FullQueryAttention
-        if not engine:
-            spec.submodules.core_attention = layers.LatentCoreAttention
         if epsilon and engine:
             spec.module = layers.with_latent_epsilon(spec.module, epsilon)
         elif epsilon:

@@ -148,12 +148,19 @@ def scaled_residual(add: Callable[..., Any], multiplier: float) -> Callable[...,
     return choose
 
 
-class LatentCoreAttention(DotProductAttention):
-    """The local attention, made to accept the two widths that latent attention passes it."""
+class LocalAttention(DotProductAttention):
+    """The local attention, with a mask that holds at any score.
+
+    The stock one gives hidden keys a score of -10,000. Pythia's own scores go down to -140,000, so
+    it would read the future. This one also accepts the two widths that latent attention passes.
+    """
 
     def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
         # The width of the output follows from `kv_channels`, which is the values' width here.
         super().__init__(*args, **kwargs)
+        self.scale_mask_softmax.mask_func = lambda scores, hidden: scores.masked_fill_(
+            hidden, torch.finfo(scores.dtype).min
+        )
 
     def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Attend."""

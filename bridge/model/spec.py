@@ -153,12 +153,11 @@ def adapted(
 
     modules, is_cut = layer.self_attention.submodules, config.context_parallel_size > 1
     is_fused = fused_attention or needs_torch_attention(model) or (is_cut and not engine)
-    if (
-        is_fused
-        and hasattr(modules, "core_attention")
-        and not isinstance(kinds[0], SparseAttention)
-    ):
-        modules.core_attention = FusedAttention
+    if hasattr(modules, "core_attention") and not isinstance(kinds[0], SparseAttention):
+        if is_fused:
+            modules.core_attention = FusedAttention
+        elif not engine and model.needs_own_layers:
+            modules.core_attention = layers.LocalAttention
     if (scale := model.residual_multiplier) != 1:
         layer.self_attn_bda = layers.scaled_residual(layer.self_attn_bda, scale)
         layer.mlp_bda = layers.scaled_residual(layer.mlp_bda, scale)

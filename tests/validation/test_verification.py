@@ -19,6 +19,7 @@ from tiny import (
     FAMILIES,
     QUICK,
     SAMPLE,
+    SHARED,
     add_tokenizer,
     edit_tensors,
     save_multimodal,
@@ -282,3 +283,27 @@ def test_parallel_gate_names_the_rank_that_differs(tmp_path):
     source, checkpoint = imported(tmp_path)
     edit_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(1.01))
     assert first_case(verified(source, checkpoint, "parallel.pp=2"), "parallel").location.rank == 1
+
+
+def _with_scores_like_pythias(tensors):
+    """Give queries and keys opposite offsets, so that every score of layer 1 is about -250,000."""
+    bias = tensors["gpt_neox.layers.1.attention.query_key_value.bias"]
+    heads = bias.view(SHARED["num_attention_heads"], 3, -1)
+    heads[:, 0, -1], heads[:, 1, -1] = 1000, -1000
+    weight = tensors["gpt_neox.layers.1.attention.query_key_value.weight"]
+    weight.view(*heads.shape, -1)[:, :2, -1] = 0
+
+
+def test_scores_below_megatrons_mask_read_no_future_and_are_compared_in_fp64(tmp_path):
+    source = save_tiny(tmp_path / "source", "gpt_neox")
+    edit_tensors(source, _with_scores_like_pythias)
+    checkpoint = AutoBridge.import_ckpt(source, tmp_path / "checkpoint")
+    evidence = verified(source, checkpoint)
+    assert_passes(evidence)
+    assert any("fp64" in note for note in gate(evidence, "logits").notes)
+
+    # A fault that fp32's noise would hide.
+    name = "gpt_neox.layers.1.attention.dense.weight"
+    edit_tensors(source, lambda tensors: tensors[name].mul_(1.001))
+    case = first_case(verified(source, checkpoint), "logits")
+    assert (case.location.layer, case.location.module) == (1, "self_attention")

@@ -14,13 +14,14 @@ from torch.nn.functional import cross_entropy
 
 from ...bridge.components import LANGUAGE
 from ...bridge.model.live import stream_live
+from ...bridge.plan import Plan
 from ..evidence import Findings, judged, skipped, within
 from ..models import memory
 from ..models.megatron_model import open_megatron_model
 from ..models.probes import make_probes
 from ..models.reference import open_reference
 from ..models.routing import Routing
-from ..models.trace import FLOOR, MARGIN, Expectation
+from ..models.trace import FLOOR, IN_FP64, MARGIN, Expectation
 from ..subject import RECONVERT, Subject, place_of, weight_behind
 
 _TOKENS = 48
@@ -43,24 +44,11 @@ def check(subject: Subject) -> Findings:
         sizes = f"{needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB are available"
         return skipped("gradients", f"a backward pass needs {sizes}", for_now=True)
     batch = Expectation([make_probes(subject)[0][0].shortened(_TOKENS)])
-    expected, names = _reference_gradients(subject, batch)
-    plan = subject.source.config.plan(names)
-    largest = max(_rms(found.gradient) for found in expected.values())
-
-    figures: dict[str, tuple[float, float]] = {}
-    with open_megatron_model(subject) as megatron:
-        _loss(megatron.run_beside(batch, Routing())[0][0], batch).backward()
-        for parameter in megatron.model.parameters():
-            gradient = parameter.grad
-            parameter.data = torch.zeros_like(parameter) if gradient is None else gradient
-        for buffer in megatron.model.buffers():
-            buffer.zero_()
-        for name, gradient in stream_live(megatron.model, plan, shifted=False):
-            if wanted := expected.pop(name, None):
-                scale = max(_rms(wanted.gradient), _NEGLIGIBLE * largest, 1e-30)
-                limit = min(_CAP, MARGIN * wanted.noise / scale + FLOOR)
-                figures[name] = _rms(gradient.cpu() - wanted.gradient) / scale, limit
-    figures |= dict.fromkeys(expected, (math.nan, _CAP))  # Weights that the plan never reached.
+    plan, figures, is_noise = _compare(subject, batch, torch.float32)
+    notes: list[str] = []
+    if is_noise and not all(within(*pair) for pair in figures.values()) and 2 * needed <= available:
+        plan, figures, _ = _compare(subject, Expectation(batch.probes), torch.float64)
+        notes.append(IN_FP64)
 
     failing = [name for name, pair in figures.items() if not within(*pair)]
     worst = max(failing or figures, key=lambda name: _excess(*figures[name]))
@@ -80,14 +68,42 @@ def check(subject: Subject) -> Findings:
         "tensors": len(figures),
     }
     limits = {"relative_error": limit, "differing_gradients": 0}
-    return judged("gradients", [case] if failing else [], metrics, limits)
+    return judged("gradients", [case] if failing else [], metrics, limits, notes)
+
+
+def _compare(
+    subject: Subject, batch: Expectation, dtype: torch.dtype
+) -> tuple[Plan, dict[str, tuple[float, float]], bool]:
+    """Return the plan, each gradient's error and limit, and whether rounding explains them all."""
+    expected, names = _reference_gradients(subject, batch, dtype)
+    plan = subject.source.config.plan(names)
+    largest = max(_rms(found.gradient) for found in expected.values())
+
+    figures: dict[str, tuple[float, float]] = {}
+    is_noise = True
+    with open_megatron_model(subject, dtype) as megatron:
+        _loss(megatron.run_beside(batch, Routing())[0][0], batch).backward()
+        for parameter in megatron.model.parameters():
+            gradient = parameter.grad
+            parameter.data = torch.zeros_like(parameter) if gradient is None else gradient
+        for buffer in megatron.model.buffers():
+            buffer.zero_()
+        for name, gradient in stream_live(megatron.model, plan, shifted=False):
+            if wanted := expected.pop(name, None):
+                scale = max(_rms(wanted.gradient), _NEGLIGIBLE * largest, 1e-30)
+                error = _rms(gradient.cpu() - wanted.gradient) / scale
+                limit = MARGIN * wanted.noise / scale + FLOOR
+                figures[name] = error, min(_CAP, limit)
+                is_noise &= within(error, limit)
+    figures |= dict.fromkeys(expected, (math.nan, _CAP))  # Weights that the plan never reached.
+    return plan, figures, is_noise
 
 
 def _reference_gradients(
-    subject: Subject, batch: Expectation
+    subject: Subject, batch: Expectation, dtype: torch.dtype
 ) -> tuple[dict[str, _Expected], dict[str, None]]:
     """Return each weight's gradient with its noise, and the names of all the model's tensors."""
-    with open_reference(subject) as reference:
+    with open_reference(subject, dtype) as reference:
         model = reference.model
         is_wrapper = any("language_model." in name for name in model.state_dict())
         rename = LANGUAGE.own_name if is_wrapper else str

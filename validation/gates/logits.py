@@ -17,6 +17,7 @@ from ..models.routing import Routing
 from ..models.trace import (
     CAP,
     FLOOR,
+    IN_FP64,
     MARGIN,
     OUTPUT,
     Expectation,
@@ -43,6 +44,8 @@ class _Comparison:
     cosines: list[float] = field(default_factory=list[float])
     worst_expert: dict[int, int] = field(default_factory=dict[int, int])
     has_indexers: bool = False
+    #: Whether the reference's own rounding would explain every error, were there no cap.
+    is_noise: bool = True
 
     def add(self, expected: Expectation, found: Trace) -> None:
         self.has_indexers = bool(expected.trace.keys)
@@ -52,6 +55,7 @@ class _Comparison:
             if not alike:
                 found.streams[tap] = torch.full_like(wanted, math.nan)
             errors, limits = relative_error(found.streams[tap], wanted), expected.limit(tap)
+            self.is_noise &= bool((errors <= MARGIN * expected.noise[tap] + FLOOR).all())
             for name, error, limit in zip(names, errors, limits, strict=True):
                 self._note(name, tap, float(error), float(limit))
         for layer, (_, outputs) in found.experts.items():
@@ -133,15 +137,11 @@ def check(
     """
     probes, unexercised = make_probes(subject)
     far_apart = subject.source.config.architecture.long_rope is not None
-    batches = [Expectation(batch) for batch in by_length(probes, far_apart=far_apart)]
-    comparison = _Comparison()
+    grouped, dtype = by_length(probes, far_apart=far_apart), torch.float32
     with torch.no_grad():
-        with open_reference(subject) as reference:
-            for expected in batches:
-                reference.run_with_noise_baseline(expected)
-        with open_megatron_model(subject) as megatron:
-            for expected in batches:
-                comparison.add(expected, megatron.run_beside(expected, comparison.routing)[1])
+        batches, comparison = _compare(subject, grouped, dtype)
+        if comparison.is_noise and not all(within(e.error, e.limit) for e in comparison.errors):
+            batches, comparison = _compare(subject, grouped, dtype := torch.float64)
         metrics, limits = comparison.figures()
         if bf16:
             metrics |= _bf16_drift(subject, batches)
@@ -156,12 +156,27 @@ def check(
         notes.append(
             f"transformers ran the model as {kind}, and not with the code that came with it"
         )
-    if memory.must_stream(subject):
+    if dtype == torch.float64:
+        notes.append(IN_FP64)
+    if memory.must_stream(subject, dtype):
         notes.append("run one layer at a time from disk")
     if subject.checkpoint.is_legacy:
         notes.append("the legacy format was read by megaferry, not by Megatron's loader")
     findings = judged(name, cases, metrics, limits, notes)
     return findings + Findings(layer_errors=comparison.errors if name == "logits" or cases else [])
+
+
+def _compare(
+    subject: Subject, grouped: list[list[Probe]], dtype: torch.dtype
+) -> tuple[list[Expectation], _Comparison]:
+    batches, comparison = [Expectation(batch) for batch in grouped], _Comparison()
+    with open_reference(subject, dtype) as reference:
+        for expected in batches:
+            reference.run_with_noise_baseline(expected)
+    with open_megatron_model(subject, dtype) as megatron:
+        for expected in batches:
+            comparison.add(expected, megatron.run_beside(expected, comparison.routing)[1])
+    return batches, comparison
 
 
 def _bf16_drift(subject: Subject, batches: list[Expectation]) -> dict[str, Figure]:

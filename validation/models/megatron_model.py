@@ -139,7 +139,7 @@ def _fill_and_round(fill: Fill, plan: Plan, dtype: torch.dtype, slices: Sequence
 
 def config_for(subject: Subject, dtype: torch.dtype, **overrides: Any) -> Any:
     """Return the checkpoint's `TransformerConfig`, with the layers that training would use."""
-    if subject.profile.train.layers != "local" and not engine_problem():
+    if subject.profile.train.layers != "local" and dtype != torch.float64 and not engine_problem():
         overrides["transformer_impl"] = "transformer_engine"
     return transformer_config(subject.model, dtype, overrides)
 
@@ -150,7 +150,7 @@ def open_megatron_model(
 ) -> Generator[MegatronModel]:
     """Build the checkpoint's model and load it: whole, or each layer as its turn comes."""
     with single_rank():
-        streams = memory.must_stream(subject)
+        streams = memory.must_stream(subject, dtype)
         # Host memory that is never written to costs nothing, so a streamed model is built there.
         config = config_for(subject, dtype, **({"use_cpu_initialization": True} if streams else {}))
         (model,) = build_chunks(subject.model, config, on=torch.device("cpu") if streams else None)

@@ -36,9 +36,9 @@ def needed(subject: Subject, bytes_per_parameter: int) -> int:
     return bytes_per_parameter * count_parameters(subject.source.config.architecture)
 
 
-def must_stream(subject: Subject) -> bool:
+def must_stream(subject: Subject, dtype: torch.dtype = torch.float32) -> bool:
     """Tell whether a forward pass has to run one layer at a time."""
-    return needed(subject, FORWARD) > available(subject)
+    return needed(subject, FORWARD * (2 if dtype == torch.float64 else 1)) > available(subject)
 
 
 def release(subject: Subject) -> None:

@@ -53,13 +53,15 @@ def load(subject: Subject, dtype: torch.dtype, scratch: Path) -> Any:
     """Return the model, which may keep files in `scratch`."""
     source, folder, options = subject.source, subject.source.location.folder, dict[str, Any]()
     # A declared lossy step is repeated here, without the bridge, so only rounding noise remains.
-    quantization, stored = source.config.quantization, _type_to_load(subject) or dtype
+    streams = memory.must_stream(subject, dtype)
+    quantization = source.config.quantization
+    stored = _type_to_load(subject, streams=streams) or dtype
     if needs_a_copy(source):
         folder = write_dequantized(source, scratch / "dequantized")
     elif quantization:
         kind = FineGrainedFP8Config if isinstance(quantization, BlockFP8) else Mxfp4Config
         options["quantization_config"] = kind(dequantize=True)
-    if memory.must_stream(subject):
+    if streams:
         # With next to no room granted, every layer stays on disk until its turn.
         room: dict[Any, int] = {device().index: 1} if device().type == "cuda" else {}
         options |= {"max_memory": room | {"cpu": 1}, "offload_folder": str(scratch)}
@@ -104,7 +106,7 @@ def _failure(subject: Subject, error: Exception) -> ReferenceFailure:
     )
 
 
-def _type_to_load(subject: Subject) -> torch.dtype | None:
+def _type_to_load(subject: Subject, *, streams: bool) -> torch.dtype | None:
     """Return the type in which the weights are loaded before they are widened, if there is one."""
     source, rounding = subject.source, subject.profile.convert.dtype
     if source.config.quantization:
@@ -113,7 +115,7 @@ def _type_to_load(subject: Subject) -> torch.dtype | None:
         return getattr(torch, PRECISIONS[rounding])
     # Asked for another type than the files have, transformers maps and casts them all at once.
     types = {source.store.tensors[name].dtype for name in source.plan.hf}
-    return getattr(torch, types.pop()) if len(types) == 1 and memory.must_stream(subject) else None
+    return getattr(torch, types.pop()) if len(types) == 1 and streams else None
 
 
 def _widen(model: Any, dtype: torch.dtype) -> None:

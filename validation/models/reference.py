@@ -6,13 +6,14 @@
 
 import tempfile
 from collections.abc import Generator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...common.device import device
 from ..subject import Subject
@@ -30,6 +31,14 @@ from .trace import (
 )
 
 _ROUNDING = torch.finfo(torch.float32).eps
+
+
+class _WideSoftmax(TorchFunctionMode):
+    """Keeps scores in fp64. transformers asks for a softmax in fp32, meaning "at least"."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        wider = {"dtype": None} if func is nn.functional.softmax else {}
+        return func(*args, **(kwargs or {}) | wider)
 
 
 class Reference:
@@ -53,7 +62,9 @@ class Reference:
         positions = torch.stack([probe.positions for probe in probes]).to(device())
         # Without a mask, transformers takes a jump in the positions for the start of a new sample.
         mask = torch.ones_like(ids)
-        return self.model(ids, position_ids=positions, attention_mask=mask, use_cache=False).logits
+        with _WideSoftmax() if self.model.dtype == torch.float64 else nullcontext():
+            output = self.model(ids, position_ids=positions, attention_mask=mask, use_cache=False)
+        return output.logits
 
     def run_with_noise_baseline(self, expected: Expectation) -> Tensor:
         """Run each probe beside a copy whose inputs are off by one rounding. Return all logits.

@@ -15,6 +15,8 @@ FLOOR = 2e-6
 # However noisy a model is, a relative error above this is a fault. At far positions one rounding
 # of an angle is a hundredth of a radian, so there the cap only keeps scaling faults apart.
 CAP, FAR_CAP = 2e-4, 5e-2
+# Where the reference's own rounding in fp32 is above a cap, the arithmetic widens, not the cap.
+IN_FP64 = "compared in fp64, because this model's rounding in fp32 is above the cap"
 
 
 class Tap(NamedTuple):
