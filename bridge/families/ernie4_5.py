@@ -6,6 +6,7 @@ from .llama import LLAMA
 ERNIE4_5 = LLAMA.derive(
     model_type="ernie4_5",
     architecture="Ernie4_5ForCausalLM",
+    other_classes=["Ernie4_5_ForCausalLM"],
     defaults={
         "vocab_size": 103424,
         "hidden_size": 1024,

@@ -24,6 +24,7 @@ _LAYERS = ("moe_layer_start_index", "moe_layer_end_index", "moe_layer_interval")
 ERNIE4_5_MOE = ERNIE4_5.derive(
     model_type="ernie4_5_moe",
     architecture="Ernie4_5_MoeForCausalLM",
+    other_classes=[],
     defaults={
         "hidden_size": 2560,
         "intermediate_size": 12288,

@@ -29,7 +29,8 @@ EXAONE_MOE = EXAONE4.derive(
     ],
     ignored=unread(
         "is_moe_layer sliding_windows mtp_layer_types mtp_sliding_windows num_nextn_predict_layers"
-    ),
+    )
+    | unread("first_last_k_dense_replace"),
     carried={"mtp.*": PREDICTS},
     layer=SIGMOID_RULES
     | {

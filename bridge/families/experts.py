@@ -29,10 +29,16 @@ EXPERT_RULES: dict[str, Forms] = {
 TOP_K = Number("num_experts_per_tok", "moe_router_topk")
 BALANCING = Number("router_aux_loss_coef", "moe_aux_loss_coeff", float, least=0)
 
+# Megatron takes no softmax over one chosen expert. Normalizing its share comes to the same.
+_ONE_EXPERT = {"moe_router_pre_softmax": True, "router_normalizes": True}
 #: For families in which every layer has experts, of the MLP's usual width.
 EVERY_LAYER: list[Field] = [
     Number("num_local_experts", "num_moe_experts"),
-    TOP_K,
+    Computed(
+        TOP_K.names,
+        lambda c: TOP_K.to_megatron(c) | (_ONE_EXPERT if c.num_experts_per_tok == 1 else {}),
+        TOP_K.to_hf,
+    ),
     BALANCING,
     Computed(
         ("intermediate_size",),
@@ -114,6 +120,20 @@ def _normalization(config: Config) -> Settings:
     return {} if wanted == stock else {"router_normalizes": wanted}
 
 
+def _softmax_order(config: Config) -> Settings:
+    # A softmax over the chosen experts alone is the same as normalizing their shares.
+    normalizes = is_on(config.norm_topk_prob)
+    if normalizes and config.num_experts_per_tok == 1:
+        return _ONE_EXPERT
+    return {"moe_router_pre_softmax": not normalizes, "router_normalizes": None}
+
+
+#: Whether softmax scores sum to one over the chosen experts.
+SOFTMAX_ORDER = Computed(
+    ("norm_topk_prob",),
+    _softmax_order,
+    lambda m: {"norm_topk_prob": bool(m.router_normalizes) or not m.moe_router_pre_softmax},
+)
 #: Sigmoid scores, with a bias that only the choice of experts sees.
 SIGMOID = {
     "moe_router_score_function": "sigmoid",

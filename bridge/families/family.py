@@ -114,7 +114,7 @@ class Family:
         for mapped in self.fields:
             try:
                 produced = mapped.to_megatron(config)
-            except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
+            except (ValueError, TypeError, AttributeError, LookupError, ArithmeticError) as error:
                 fates |= _blame(mapped, entries, error)
                 continue
             settings |= produced
@@ -185,6 +185,9 @@ class Family:
             "window_num_query_groups": model.num_attention_heads
             % (model.window_num_query_groups or 1)
             and f"does not divide the {model.num_attention_heads} attention heads",
+            "rope_type": model.rotary_interleaved
+            and model.position_embedding_type == "yarn"
+            and "Megatron-Core has no YaRN for a RoPE on neighbouring channels",
         } | model.oversized()
         names = {getattr(mapped, "megatron", None): mapped.names[0] for mapped in self.fields}
         return [Fate(names.get(k, k), "refused", str(text)) for k, text in problems.items() if text]

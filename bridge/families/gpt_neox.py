@@ -1,8 +1,8 @@
 """GPT-NeoX and Pythia: LayerNorm, and an MLP that may run beside attention."""
 
-from .fields import Computed, Number, flag, number, only, unread
+from .fields import Computed, Number, flag, number, only, repeats, unread
 from .llama import LLAMA
-from .rope import Rope
+from .rope import Rope, in_force
 from .rules import Rename
 
 GPT_NEOX = LLAMA.derive(
@@ -16,14 +16,20 @@ GPT_NEOX = LLAMA.derive(
         "num_attention_heads": 64,
         "hidden_act": "gelu",
         "layer_norm_eps": 1e-5,
-        "partial_rotary_factor": 0.25,
+        "rotary_pct": 0.25,
+        "rotary_emb_base": 10000,
+        "rope_theta": None,
         "hidden_dropout": 0.0,
         "attention_bias": True,
         "use_parallel_residual": True,
     },
     constants={"normalization": "LayerNorm", "gated_linear_unit": False, "add_bias_linear": True},
     fields=[
-        Rope(partial=True),
+        Rope(partial=True, share="rotary_pct", base="rotary_emb_base"),
+        repeats("rope_theta", lambda c: in_force(c, "rope_theta", "rotary_emb_base")),
+        repeats(
+            "partial_rotary_factor", lambda c: in_force(c, "partial_rotary_factor", "rotary_pct")
+        ),
         Number("layer_norm_eps", "layernorm_epsilon", float),
         Number("hidden_dropout", "hidden_dropout", float, least=0),
         Computed(
@@ -38,7 +44,6 @@ GPT_NEOX = LLAMA.derive(
     ],
     without=["rms_norm_eps", "num_key_value_heads"],
     ignored=unread("attention_probs_dropout_prob hidden_dropout_prob"),
-    synonyms={"rotary_pct": "partial_rotary_factor", "rotary_emb_base": "rope_theta"},
     base="gpt_neox.",
     layer_prefix="gpt_neox.layers.{layer}.",
     tensors={

@@ -23,6 +23,7 @@ from .llama import LLAMA
 from .rope import Rope
 from .rules import Rename
 
+_SHARE = 0.334
 _WINDOW = Window(lambda _, layer: layer and (layer + 1) % 6)
 
 
@@ -52,6 +53,7 @@ _REPEATED: dict[str, Callable[[Config], Any]] = {
     "moe_layer_freq": lambda c: _marked(c, "mlp_layer_types", "sparse", lambda n: n > 0),
     "layernorm_epsilon": lambda c: c.rms_norm_eps,
     "rope_theta": lambda c: c.rope_parameters[FULL]["rope_theta"],
+    "partial_rotary_factor": lambda c: c.rope_parameters[FULL].get("partial_rotary_factor", _SHARE),
     "swa_rope_theta": lambda c: c.rope_parameters[SLIDING]["rope_theta"],
     "swa_num_attention_heads": lambda c: c.num_attention_heads,
     "swa_num_key_value_heads": lambda c: 2 * c.num_key_value_heads,
@@ -76,7 +78,6 @@ MIMO_V2_FLASH = LLAMA.derive(
         "rms_norm_eps": 1e-5,
         "sliding_window": 129,
         "attention_value_scale": 0.707,
-        "partial_rotary_factor": 0.334,
         "rope_theta": None,
         "n_routed_experts": 256,
         "num_experts_per_tok": 8,
@@ -96,7 +97,7 @@ MIMO_V2_FLASH = LLAMA.derive(
             otherwise=lambda _: 1.0,
         ),
         listed_layers(lambda _, layer: layer > 0),
-        Rope(types=("default",), partial=True, windowed=True),
+        Rope(types=("default",), partial=True, windowed=True, usual_share=_SHARE),
         Computed((*_WINDOW.names, "sliding_window_size"), _window, _WINDOW.to_hf),
         Computed(
             ("num_key_value_heads",), _heads, lambda m: {"num_key_value_heads": m.num_query_groups}

@@ -105,7 +105,17 @@ NEMOTRON_H = LLAMA.derive(
     | unread("expand n_shared_experts norm_eps rms_norm_eps rope_theta partial_rotary_factor")
     | unread("hidden_dropout residual_in_fp32 moe_shared_expert_overlap use_mamba_kernels")
     | unread("mamba_ssm_cache_dtype time_step_rank"),
-    synonyms={"layer_types": "layers_block_type", "num_local_experts": "n_routed_experts"},
+    synonyms={
+        "layer_types": "layers_block_type",
+        "num_local_experts": "n_routed_experts",
+        "mamba_n_groups": "n_groups",
+        "mamba_d_conv": "conv_kernel",
+        "mamba_expand": "expand",
+        "mamba_conv_bias": "use_conv_bias",
+        "mamba_chunk_size": "chunk_size",
+        "mamba_dt_init_floor": "time_step_floor",
+        **{f"mamba_dt_{end}": f"time_step_{end}" for end in ("min", "max", "limit")},
+    },
     extra_layers="num_nextn_predict_layers",
     carried={"mtp.*": PREDICTS},
     base="backbone.",

@@ -1,7 +1,7 @@
 """OLMoE: experts in every layer, and norms over all heads of q and of k."""
 
-from .experts import EVERY_LAYER, EXPERT_RULES
-from .fields import flag, only
+from .experts import EVERY_LAYER, EXPERT_RULES, SOFTMAX_ORDER
+from .fields import only
 from .llama import ATTENTION_BIAS, LLAMA
 
 OLMOE = LLAMA.derive(
@@ -23,7 +23,7 @@ OLMOE = LLAMA.derive(
     fields=[
         *EVERY_LAYER,
         ATTENTION_BIAS,
-        flag("norm_topk_prob", "moe_router_pre_softmax", inverted=True),
+        SOFTMAX_ORDER,
         only("clip_qkv", None),
     ],
     synonyms={"num_experts": "num_local_experts"},

@@ -1,6 +1,13 @@
 """Qwen2-MoE: experts beside a shared one that has a gate of its own."""
 
-from .experts import BALANCING, EXPERT_RULES, TOP_K, shared_expert_rules, sparse_layers
+from .experts import (
+    BALANCING,
+    EXPERT_RULES,
+    SOFTMAX_ORDER,
+    TOP_K,
+    shared_expert_rules,
+    sparse_layers,
+)
 from .fields import Computed, Field, Number, Window, flag
 from .qwen2 import QWEN2
 from .rules import Rename
@@ -10,8 +17,7 @@ QWEN_EXPERTS: list[Field] = [
     Number("moe_intermediate_size", "moe_ffn_hidden_size"),
     TOP_K,
     BALANCING,
-    # A softmax over the chosen experts alone is the same as normalizing their shares.
-    flag("norm_topk_prob", "moe_router_pre_softmax", inverted=True),
+    SOFTMAX_ORDER,
     Computed(
         ("decoder_sparse_step", "mlp_only_layers"),
         lambda c: sparse_layers(

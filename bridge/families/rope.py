@@ -36,6 +36,9 @@ class Rope:
         latent: Whether it serves latent attention, for which Megatron has other settings.
         also: Further parameters that it may have.
         width: An entry that counts the rotated part of a head, if there is one.
+        share: The entry that gives that part as a fraction.
+        usual_share: The fraction where nothing gives one.
+        base: The entry that gives the base.
     """
 
     types: tuple[str, ...] = ("default", "linear", "dynamic", "llama3", "yarn")
@@ -44,11 +47,14 @@ class Rope:
     latent: bool = False
     also: tuple[str, ...] = ()
     width: str | None = None
+    share: str = "partial_rotary_factor"
+    usual_share: float = 1.0
+    base: str = "rope_theta"
 
     @property
     def names(self) -> tuple[str, ...]:
         """The entries of both forms."""
-        shared = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor")
+        shared = ("rope_parameters", "rope_scaling", self.base, self.share)
         own = ("rope_local_base_freq" if self.windowed else None, self.width)
         return (*shared, _ORIGINAL, *filter(None, own))
 
@@ -63,12 +69,12 @@ class Rope:
             given = {**(by_layer.get(FULL) or {}), **(config.rope_scaling or {})}
             local = {"rope_theta": config.rope_local_base_freq, **(by_layer.get(SLIDING) or {})}
             _kind(local, ("default",))
-        rope = {"rope_theta": config.rope_theta} | given
+        rope = {"rope_theta": config[self.base]} | given
         kind = _kind({k: v for k, v in rope.items() if k not in self.also}, self.types)
-        share = rope.get("partial_rotary_factor") or config.partial_rotary_factor
+        share = rope.get("partial_rotary_factor") or config[self.share]
         if self.width and config[self.width] is not None:
             share = share or number(config[self.width], int) / config.head_dim
-        share = share or 1.0
+        share = share or self.usual_share
         if number(share) > 1 or (share != 1 and not self.partial):
             raise ValueError(f"partial_rotary_factor {share} is not supported for this model")
         rope[_ORIGINAL] = config[_ORIGINAL] or rope.get(_ORIGINAL, config.max_position_embeddings)
@@ -81,7 +87,7 @@ class Rope:
         }
         if local:
             settings["window_rotary_base"] = number(local["rope_theta"])
-            own = local.get("partial_rotary_factor") or config.partial_rotary_factor or 1
+            own = local.get("partial_rotary_factor") or config[self.share] or self.usual_share
             if own != (1 if kind == "proportional" else share):
                 raise ValueError("layers with a window must rotate as much of a head as the others")
         if _GROWTH in self.also:
@@ -211,3 +217,9 @@ def lacks_base(entries: Mapping[str, Any]) -> bool:
     given: Any = entries.get("rope_scaling") or entries.get("rope_parameters")
     is_scaled = isinstance(given, dict) and any(key in given for key in ("type", "rope_type"))
     return is_scaled and not {"rope_theta", "rotary_emb_base"} & {*given, *entries}
+
+
+def in_force(config: Config, parameter: str, entry: str) -> Any:
+    """Return a parameter of RoPE, or else the entry of the config that stands in for it."""
+    given: Settings = config.rope_scaling or config.rope_parameters or {}
+    return given.get(parameter) or config[entry]

@@ -236,7 +236,8 @@ class Dequantized:
         if problems:
             raise InputError(
                 listed("the scales do not fit quantization_config", problems),
-                "Check that config.json and the weights belong to the same model.",
+                "Check that config.json and the weights belong to the same model. Blocks that are "
+                "cut otherwise, as in MiMo-V2-Flash's keys, are not read: import a copy in bf16.",
             )
         used = {name for p in self.packed.values() for name in (p.values, p.scales, *p.unused)}
         self.tensors = {name: info for name, info in store.tensors.items() if name not in used}

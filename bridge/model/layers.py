@@ -148,6 +148,10 @@ def scaled_residual(add: Callable[..., Any], multiplier: float) -> Callable[...,
     return choose
 
 
+def _hide(attention_scores: Tensor, attention_mask: Tensor) -> Tensor:
+    return attention_scores.masked_fill_(attention_mask, torch.finfo(attention_scores.dtype).min)
+
+
 class LocalAttention(DotProductAttention):
     """The local attention, with a mask that holds at any score.
 
@@ -158,9 +162,7 @@ class LocalAttention(DotProductAttention):
     def __init__(self, *args: Any, k_channels: int = 0, v_channels: int = 0, **kwargs: Any) -> None:
         # The width of the output follows from `kv_channels`, which is the values' width here.
         super().__init__(*args, **kwargs)
-        self.scale_mask_softmax.mask_func = lambda scores, hidden: scores.masked_fill_(
-            hidden, torch.finfo(scores.dtype).min
-        )
+        self.scale_mask_softmax.mask_func = _hide
 
     def forward(self, query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Attend."""

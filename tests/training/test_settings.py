@@ -20,7 +20,7 @@ from megaferry.training.planning.layout import micro_batch, stage_ends
 from megaferry.training.planning.overrides import config_fields
 from megaferry.training.planning.start import plan_random
 from megaferry.training.run import prepare, train
-from tiny import FAMILIES, tensors_in, tiny_model
+from tiny import FAMILIES, SAMPLE, hf_model, save_tiny, tensors_in, tiny_model
 
 
 def architecture(folder):
@@ -214,6 +214,24 @@ def test_random_weights_come_from_a_config_alone(tmp_path, family):
             assert tensor.std() == pytest.approx(0.02, rel=0.1)
             assert len(tensor.flatten(end_dim=-2).unique(dim=0)) == tensor[..., 0].numel()
             assert not torch.equal(tensor, other[name])
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f in SAMPLE else pytest.mark.slow) for f in FAMILIES]
+)
+def test_random_weights_have_the_ones_and_decays_that_transformers_starts_from(tmp_path, family):
+    source = save_tiny(tmp_path / "config", family)
+    checkpoint = plan_random(hub.locate(source), tmp_path / "random", profile_of({})).run()
+    ours = hf_model(AutoBridge.from_megatron(checkpoint).save_hf_pretrained(tmp_path / "hf"))
+    for name, theirs in type(ours)._from_config(ours.config).state_dict().items():
+        found = ours.state_dict()[name]
+        if family == "nemotron" and "norm" in name:  # transformers starts these at a gain of two.
+            assert not found.any()
+        elif name.endswith("A_log"):
+            assert len(found.unique()) == len(found)
+            assert found.max() > 1
+        elif theirs.numel() and theirs.min() == theirs.max() and "gate.weight" not in name:
+            assert torch.equal(found, theirs), name
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,19 @@ def test_fp8_whose_last_blocks_are_partial_verifies(tmp_path):
     assert_passes(verified(source, AutoBridge.import_ckpt(source, tmp_path / "ckpt")))
 
 
+def test_fp8_beside_weights_in_fp32_verifies(tmp_path):
+    to_fp8(source := save_tiny(tmp_path / "source", "qwen3_moe"), block=16)
+    assert_passes(verified(source, AutoBridge.import_ckpt(source, tmp_path / "ckpt")))
+
+
+@pytest.mark.parametrize(
+    ("family", "entries"),
+    [("mixtral", {}), ("olmoe", {"norm_topk_prob": True}), ("olmoe", {"norm_topk_prob": False})],
+)
+def test_one_expert_for_each_token_verifies(tmp_path, family, entries):
+    assert_passes(verified(*imported(tmp_path, family, num_experts_per_tok=1, **entries)))
+
+
 def test_cast_passes_only_once_it_is_declared(tmp_path):
     source, _ = imported(tmp_path / "wide")
     _, narrow = imported(tmp_path / "narrow", dtype=torch.bfloat16)
@@ -286,12 +299,12 @@ def test_parallel_gate_names_the_rank_that_differs(tmp_path):
 
 
 def _with_scores_like_pythias(tensors):
-    """Give queries and keys opposite offsets, so that every score of layer 1 is about -250,000."""
+    """Give queries and keys opposite offsets, so that every score of layer 1 is about -200,000."""
     bias = tensors["gpt_neox.layers.1.attention.query_key_value.bias"]
     heads = bias.view(SHARED["num_attention_heads"], 3, -1)
-    heads[:, 0, -1], heads[:, 1, -1] = 1000, -1000
+    heads[:, 0, -1], heads[:, 1, -1] = 10, -1e5
     weight = tensors["gpt_neox.layers.1.attention.query_key_value.weight"]
-    weight.view(*heads.shape, -1)[:, :2, -1] = 0
+    weight.view(*heads.shape, -1)[:, 1, -1] = 0
 
 
 def test_scores_below_megatrons_mask_read_no_future_and_are_compared_in_fp64(tmp_path):

@@ -18,6 +18,7 @@ from ...profiles.settings import Profile
 
 #: How the record of a checkpoint with random weights says so.
 RANDOM = "the weights are random, not the source's"
+_ONES = (".D", "dt_bias", "out_norm.weight", "layer_scalar", "router.scale", "per_expert_scale")
 
 
 class _RandomWeights:
@@ -30,7 +31,11 @@ class _RandomWeights:
 
     def read_into(self, key: str, box: Box, out: Array) -> None:
         name = self._keys[key]
-        if name.endswith("bias"):
+        if name.endswith("A_log"):  # Each head forgets at a rate of its own.
+            out[...] = np.log1p(np.asarray(box[0]))
+        elif name.endswith(_ONES):
+            out[...] = 1
+        elif "bias" in name:
             out[...] = 0
         elif "norm" in name:
             out[...] = not self._model.layernorm_zero_centered_gamma

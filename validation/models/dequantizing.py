@@ -23,10 +23,16 @@ _UNUSED = ("activation_scale", "input_scale", "weight_shape")
 
 
 def needs_a_copy(source: Source) -> bool:
-    """Tell whether transformers cannot dequantize a model. Of FP8, it takes whole blocks only."""
+    """Tell whether transformers cannot dequantize a model.
+
+    Of FP8 it takes whole blocks only, and rounds all other weights but the routers' biases to bf16.
+    """
     kind = source.config.quantization
     if not isinstance(kind, BlockFP8):
         return kind is not None and not isinstance(kind, MXFP4)
+    weights = (name for name in source.plan.hf if not name.endswith("e_score_correction_bias"))
+    if any(source.store.tensors[name].dtype != "bfloat16" for name in weights):
+        return True
     packed = source.store.packed.values() if isinstance(source.store, Dequantized) else ()
     return any(p.shape[-2] % kind.rows or p.shape[-1] % kind.columns for p in packed)
 

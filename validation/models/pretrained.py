@@ -109,7 +109,7 @@ def _failure(subject: Subject, error: Exception) -> ReferenceFailure:
 def _type_to_load(subject: Subject, *, streams: bool) -> torch.dtype | None:
     """Return the type in which the weights are loaded before they are widened, if there is one."""
     source, rounding = subject.source, subject.profile.convert.dtype
-    if source.config.quantization:
+    if source.config.quantization and not needs_a_copy(source):
         return torch.bfloat16
     if rounding:
         return getattr(torch, PRECISIONS[rounding])

@@ -86,6 +86,21 @@ def test_window_that_is_switched_off_is_no_window():
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "symmetric INT4"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "glm4", "rope_scaling": YARN}, "no YaRN"),
+        ({"model_type": "cohere2", "rope_scaling": YARN}, "no YaRN"),
+        ({"model_type": "nemotron_h", "mamba_dt_limit": [0.5, 0.6]}, "mamba_dt_limit"),
+        ({"model_type": "gpt_neox", "rope_theta": 500}, "rope_theta.*10000"),
+        ({"model_type": "gpt_neox", "partial_rotary_factor": 0.5}, "0.25"),
+        ({"model_type": "mimo_v2_flash", "partial_rotary_factor": 0.5}, "0.334"),
+        ({"model_type": "mimo_v2_flash", "rope_parameters": {"rope_theta": 5}}, "full_attention"),
+        (
+            {
+                "model_type": "mimo_v2_flash",
+                "layer_types": ["full_attention"],
+                "moe_layer_freq": [],
+            },
+            "layer_types",
+        ),
         ({"model_type": "bert"}, "'bert' is not supported"),
     ],
 )
