@@ -261,3 +261,17 @@ def test_a_chat_template_goes_into_the_trained_models_files(bench, tmp_path):
     assert own.data.counts[0].tokens < stock.data.counts[0].tokens
     assert (own.assets / "chat_template.jinja").read_text() == template.read_text()
     assert json.loads((own.assets / "config.json").read_text())["vocab_size"] == 101
+
+
+def test_tokens_are_not_shared_by_models_that_read_one_tokenizer_in_two_ways(bench, tmp_path):
+    # For this type transformers rebuilds the tokenizer as Qwen's, which drops some characters.
+    jobs = [
+        prepare(
+            bench.checkpoint(family),
+            bench.profile({}),
+            output=tmp_path / family,
+            workspace=tmp_path / f"{family}-work",
+        )
+        for family in ("llama", "qwen3_5_text")
+    ]
+    assert jobs[0].data.counts[0].tokens != jobs[1].data.counts[0].tokens

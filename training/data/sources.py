@@ -265,7 +265,8 @@ class _Sources:
         return found
 
     def _cached(self, rows: object, build: Callable[[Path], Documents]) -> Documents:
-        return cached(Documents, (rows, self._words.digest, asdict(self.options), _code()), build)
+        words = (self._words.digest, self._words.chooses_class)
+        return cached(Documents, (rows, words, asdict(self.options), _code()), build)
 
     def _default(self, text: str, folder: Path) -> Documents:
         if tokenizer := self._words.tokenizer:

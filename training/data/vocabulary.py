@@ -28,7 +28,7 @@ class Vocabulary:
         assets: The files.
         size: The rows of its embeddings.
         added: The tokens whose embeddings start afresh.
-        digest: Changes with the tokenizer.
+        digest: Changes with the tokenizer's files.
     """
 
     def __init__(self, assets: Mapping[str, bytes], size: int, profile: Profile) -> None:
@@ -47,6 +47,12 @@ class Vocabulary:
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
             return load_tokenizer(Path(folder))
+
+    @property
+    def chooses_class(self) -> list[Any]:
+        """The entries of the config by which transformers reads the same files in other ways."""
+        config = self._entries(hub.CONFIG)
+        return [config.get(name) for name in ("model_type", "tokenizer_class")]
 
     @property
     def asks_for_date(self) -> bool:
