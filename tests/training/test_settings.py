@@ -272,6 +272,6 @@ def test_tokens_are_not_shared_by_models_that_read_one_tokenizer_in_two_ways(ben
             output=tmp_path / family,
             workspace=tmp_path / f"{family}-work",
         )
-        for family in ("llama", "qwen3_5_text")
+        for family in ("llama", "qwen3_5_moe_text")
     ]
     assert jobs[0].data.counts[0].tokens != jobs[1].data.counts[0].tokens
