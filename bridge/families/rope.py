@@ -41,7 +41,7 @@ class Rope:
         base: The entry that gives the base.
     """
 
-    types: tuple[str, ...] = ("default", "linear", "dynamic", "llama3", "yarn")
+    types: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
     partial: bool = False
     windowed: bool = False
     latent: bool = False
@@ -151,11 +151,11 @@ def _kind(rope: Settings, supported: tuple[str, ...]) -> str:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind in ("su", "yarn") and "longrope" in supported:  # Phi-3's earlier names for it.
         kind = "longrope"
-    if kind not in supported:
+    if kind not in (*supported, "dynamic"):
         raise ValueError(f"the RoPE type {kind!r} is not supported, only {', '.join(supported)}")
     if unknown := sorted(rope.keys() - _SHARED - _PARAMETERS[kind]):
         raise ValueError(f"{kind} RoPE has no parameter {', '.join(unknown)}")
-    return kind
+    return "default" if kind == "dynamic" else kind
 
 
 def _llama3(rope: Settings) -> Settings:

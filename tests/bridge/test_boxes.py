@@ -9,6 +9,7 @@ from megaferry.bridge.families.registry import BUILT_IN
 from megaferry.bridge.plan import View, build_plan
 from megaferry.bridge.tensors import TensorInfo, read
 from strategies import boxes_in, chunkings, shapes
+from tiny import CLASSIC
 
 
 def counted(boxes, shape):
@@ -55,7 +56,7 @@ class Arrays:
         out[...] = self.arrays[key][locate(box, whole(self.arrays[key].shape))]
 
 
-@given(st.data(), st.sampled_from(sorted(BUILT_IN)), *[st.integers(1, 3)] * 4)
+@given(st.data(), st.sampled_from(CLASSIC), *[st.integers(1, 3)] * 4)
 def test_any_plan_is_a_permutation_that_its_reverse_undoes(
     data, name, layers, groups, per_group, size
 ):

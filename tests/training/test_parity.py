@@ -40,6 +40,7 @@ WHOLE_SEQUENCE = {"parallel.sequence": False}
 
 ONE_RANK = {
     **{family: Case(unbalanced(family), family) for family in QUICK},
+    "gemma3_text": Case(model="gemma3_text"),
     "dense": Case(SAVES | VALIDATES, "tied"),
     "text": Case(TEXT),
     "unpacked": Case({"data.packing": False}),

@@ -45,7 +45,16 @@ def is_built(key, model):
     return True
 
 
-@pytest.mark.parametrize("family", BUILT_IN)
+#: The stock spec has norms that these lack, or is not what Megatron builds them from.
+#: `tests/training/test_every_family.py` loads them into Transformer Engine's layers.
+OTHER_SPECS = {
+    *("olmo2", "olmo3", "exaone4", "cohere2", "gemma4_text", "deepseek_v32", "glm_moe_dsa"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    *("nemotron_h", "granitemoehybrid", "falcon_h1"),
+}
+
+
+@pytest.mark.parametrize("family", [name for name in BUILT_IN if name not in OTHER_SPECS])
 def test_every_weight_of_the_spec_is_in_the_checkpoint(family, tmp_path, monkeypatch):
     # The one thing that the spec asks of Transformer Engine itself is its version.
     monkeypatch.setattr(provider, "is_te_min_version", lambda _: True)
