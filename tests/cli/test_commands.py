@@ -40,6 +40,7 @@ def test_inspect_lists_a_refused_field_and_exits_2(tmp_path):
     assert [f["name"] for f in ran.json["fields"] if f["fate"] == "refused"] == ["logit_scale"]
 
 
+@pytest.mark.slow
 def test_verify_is_quiet_and_a_failure_is_reproduced_by_its_own_command(tmp_path):
     source, out = add_tokenizer(save_tiny(tmp_path / "my model")), tmp_path / "reports"
     megaferry("import", source, tmp_path / "ckpt")

@@ -117,6 +117,7 @@ def test_model_that_cannot_be_had_gets_its_status_and_remedy(model, status, word
     assert not (tmp_path / "home").exists()
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_cannot_be_fetched_is_not_left_out(hub, tmp_path):
     hub.failing.add("tokenizer.json")
     megaferry("import", "org/model", tmp_path / "ckpt").assert_refused("cannot fetch", status=3)

@@ -249,6 +249,7 @@ def test_parallel_gate_passes_on_real_ranks(family, layout, tmp_path):
 SMALL_GPUS = ("machine.gpus=2", "machine.gpu_memory=2MB", "train.global_batch=1")
 
 
+@pytest.mark.slow
 def test_parallel_gate_checks_a_layout_that_was_chosen_automatically(tmp_path):
     evidence = verified(*imported(tmp_path), *SMALL_GPUS)
     assert_passes(evidence, ["parallel"])

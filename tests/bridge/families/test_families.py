@@ -7,9 +7,11 @@ import transformers
 from megaferry.bridge.families.registry import BUILT_IN
 from stock import gap, megatron_logits
 from tiny import (
+    CLASSIC,
     FAMILIES,
     LONG_ROPE,
     RUN_AS,
+    SAMPLE,
     YARN,
     assert_same_tensors,
     edit_config,
@@ -83,13 +85,16 @@ VARIANTS = {
     },
 }
 CASES = {family: (family, {}) for family in FAMILIES} | VARIANTS
+LATER = FAMILIES.keys() - {*CLASSIC, *SAMPLE}
 
 
 def test_every_family_has_a_tiny_model():
     assert FAMILIES.keys() == BUILT_IN.keys()
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.slow if c in LATER else ()) for c in CASES]
+)
 def test_model_round_trips_and_computes_the_same(case, tmp_path, round_trip):
     family, changes = CASES[case]
     source = save_tiny(tmp_path / "source", family, **changes)
