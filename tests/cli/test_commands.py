@@ -2,6 +2,8 @@
 
 import shlex
 
+import pytest
+
 from commands import files_in, megaferry
 from tiny import add_tokenizer, edit_config, edit_tensors, save_tiny
 
