@@ -62,8 +62,14 @@ class Reference:
         positions = torch.stack([probe.positions for probe in probes]).to(device())
         # Without a mask, transformers takes a jump in the positions for the start of a new sample.
         mask = torch.ones_like(ids)
+        given = {"input_ids": ids}
+        if self.model.config.model_type.startswith("llama4"):
+            # It would move the ids to where its embedding is, which is nowhere while on disk.
+            given = {"inputs_embeds": self.model.get_input_embeddings()(ids)}
         with _WideSoftmax() if self.model.dtype == torch.float64 else nullcontext():
-            output = self.model(ids, position_ids=positions, attention_mask=mask, use_cache=False)
+            output = self.model(
+                **given, position_ids=positions, attention_mask=mask, use_cache=False
+            )
         return output.logits
 
     def run_with_noise_baseline(self, expected: Expectation) -> Tensor:
