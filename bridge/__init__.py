@@ -5,6 +5,7 @@
 - `components`: the parts of a model, and what becomes of each
 - `plan`: every block copy between its two forms, in `boxes` of `tensors`
 - `families`: each architecture's fields and rules, and the `naming` of one model's tensors
+- `vision`: what the multimodal families add to those
 - `hf`: the Hugging Face side
 - `megatron`: the Megatron side
 - `formats`: the files of both, without torch

@@ -9,7 +9,7 @@ from .kinds.attention import Attention
 from .kinds.base import Kind
 from .kinds.delta_net import DeltaNet, DeltaNetConfig
 from .kinds.dense import Dense
-from .kinds.experts import Experts, ExpertsConfig, NormedExperts
+from .kinds.experts import Experts, ExpertsConfig, ModalExperts, NormedExperts
 from .kinds.latent import LatentAttention, LatentConfig
 from .kinds.mamba import Mamba, MambaBesideAttention, MambaConfig
 from .kinds.sparse import SparseAttention, SparseConfig
@@ -20,7 +20,7 @@ MIXERS: tuple[Kind, ...] = (
     *(Mamba(), DeltaNet(), MambaBesideAttention()),
     *(SparseAttention(), LatentAttention(), Attention()),
 )
-MLPS: tuple[Kind, ...] = (NormedExperts(), Experts(), Dense())
+MLPS: tuple[Kind, ...] = (NormedExperts(), ModalExperts(), Experts(), Dense())
 _BY_LAYER = {"moe_layer_freq", "window_attn_skip_freq", "no_rope_freq", "linear_attention_freq"}
 
 

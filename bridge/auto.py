@@ -119,7 +119,8 @@ class AutoBridge:
         """
         from .model.live import load_live
 
-        return load_live(self._architecture, self._plan, self._weights, dtype, config)
+        vision = self._config.vision
+        return load_live(self._architecture, self._plan, self._weights, dtype, config, vision)
 
     def export_hf_weights(
         self, model: "Sequence[torch.nn.Module] | torch.nn.Module", *, cpu: bool = False

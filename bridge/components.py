@@ -35,7 +35,12 @@ class Component:
 LANGUAGE = Component(
     "moved",
     "weights of the Megatron model",
-    prefixes={"language_model.": "", "model.language_model.": "model."}
+    prefixes={
+        "language_model.": "",
+        "model.language_model.": "model.",
+        "model.text_model.": "model.",
+    }
+    | {name: name for name in ("model.embed_tokens.", "model.layers.", "model.norm.")}
     | {"lm_head.": "lm_head.", "mtp.": "mtp."},
 )
 PREDICTS = "a multi-token-prediction layer, which is not run"

@@ -1,6 +1,6 @@
 """The names that one model's Hugging Face tensors have, from its family's rules."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 from ..common.errors import InputError
 from .architecture import Architecture
@@ -14,19 +14,24 @@ class Naming:
     """Turns a family's rules into the full names that one model's files use."""
 
     def __init__(
-        self, family: Family, model: Architecture, names: Collection[str], *, loaded: bool
+        self,
+        family: Family,
+        model: Architecture,
+        names: Collection[str],
+        fused: Mapping[str, Sequence[int]],
+        *,
+        loaded: bool,
     ) -> None:
         self._family, self._model, self._names, self._loaded = family, model, names, loaded
+        self._fused = fused
         bases = [base for base in (family.base, family.loaded_base) if base]
         present = (base for base in bases if any(name.startswith(base) for name in names))
         # The files of a model without its head have none.
         self._base = next(present, "") if names else bases[-1 if loaded else 0]
 
     def parts(self, weight: Weight) -> list[Part]:
-        """Return the parts of the form that the model's files hold, or else of the first."""
-        forms = self._forms(weight)
-        if self._loaded and not weight.experts:
-            return forms[-1]
+        """Return the parts of the form that the model's tensors have, or else of the usual one."""
+        forms = self._forms(weight)[:: -1 if self._loaded else 1]
         if weight.name == EMBEDDING and self._model.share_embeddings_and_output_weights:
             # Of two tied tensors, some writers keep the head.
             forms += self._forms(Weight(OUTPUT, None, weight.shape, OUTPUT))
@@ -62,8 +67,11 @@ class Naming:
         base = self._family.base
         return self._base + name.removeprefix(base) if name.startswith(base) else name
 
-    def _presence(self, parts: list[Part]) -> bool:
-        return any(p.name.replace("{expert}", e) in self._names for p in parts for e in "01")
+    def _presence(self, parts: list[Part]) -> tuple[bool, bool]:
+        """Tell whether the tensors have this form's names, and then whether its shapes."""
+        is_named = any(p.name.replace("{expert}", e) in self._names for p in parts for e in "01")
+        shape = self._fused.get(parts[0].name.rpartition(".")[2], ())
+        return is_named, tuple(shape[1:]) == parts[0].shape
 
     def _forms(self, weight: Weight) -> list[list[Part]]:
         family, model = self._family, self._model

@@ -70,6 +70,8 @@ class OwnLayers:
     router_group_best: int | None = None
     #: The router, the routed experts and the shared one each have norms of their own.
     normed_experts: bool = False
+    #: The width of a second set of experts, to which an image's tokens go.
+    image_ffn_hidden_size: int | None = None
 
     mamba_conv_kernel: int = 4
     mamba_norm: bool = True

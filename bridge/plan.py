@@ -123,6 +123,11 @@ class Plan:
         return {weight.key for weight in self.weights if weight.fp32}
 
     @cached_property
+    def tower_keys(self) -> dict[str, str]:
+        """The keys that are not the text model's, each with its component."""
+        return {w.key: w.component for w in self.weights if w.component != "language"}
+
+    @cached_property
     def shifts(self) -> dict[str, float]:
         """The keys whose values are not copies, each with what is added to them."""
         return {move.target: move.shift for move in self.moves if move.shift}
@@ -139,6 +144,16 @@ class Plan:
             if weight.key == move.target
             and (not weight.stack or weight.layer == move.target_box[0].start)
         )
+
+    def gaps(self) -> list[str]:
+        """Name the tensors of either side that the moves do not make up."""
+        sides = ((self.megatron, self.to_megatron), (self.hf, self.to_hf))
+        return [
+            f"{key} is not covered exactly once"
+            for shapes, moves in sides
+            for key, shape in shapes.items()
+            if not tiles((move.target_box for move in moves.by_target[key]), shape)
+        ]
 
     def mismatches(self, found: Mapping[str, TensorInfo]) -> dict[str, str]:
         """Say which Hugging Face tensors are missing, surplus or misshapen."""
@@ -212,6 +227,7 @@ def build_plan(
     *,
     loaded: bool = False,
     predicting: Sequence[Weight] = (),
+    fused: Mapping[str, Sequence[int]] | None = None,
 ) -> Plan:
     """Plan the conversion of a model, and prove that the plan leaves nothing out.
 
@@ -222,18 +238,19 @@ def build_plan(
         extra_layers: How many multi-token-prediction layers may follow its last.
         loaded: Name the linears as transformers' modules do, which its files may not.
         predicting: The weights of such layers that the Megatron model has.
+        fused: The shapes of the tensors that hold all experts, by the ends of their names.
     """
-    naming = Naming(family, model, names, loaded=loaded)
+    naming = Naming(family, model, names, fused or {}, loaded=loaded)
     weights = [*weights_of(model), *predicting]
     hf: dict[str, Shape] = {}
     moves: list[Move] = []
     for weight in weights:
         for part in naming.parts(weight):
-            fused = bool(weight.experts) and "{expert}" not in part.name
+            is_fused = bool(weight.experts) and "{expert}" not in part.name
             for expert in weight.each_expert():
-                name = part.name.replace("{expert}", str(expert))
-                hf[name] = (weight.experts or 0, *part.shape) if fused else part.shape
-                source = point([expert or 0]) + part.box if fused else part.box
+                name = part.name.replace("{expert}", str((expert or 0) + part.first_expert))
+                hf[name] = (weight.experts or 0, *part.shape) if is_fused else part.shape
+                source = point([expert or 0]) + part.box if is_fused else part.box
                 target = point(weight.index(expert)) + part.megatron_box
                 how = (len(part.megatron_box), part.transposed, part.shift)
                 moves.append(Move(name, source, weight.key, target, *how))
@@ -253,20 +270,9 @@ def build_plan(
         tied,
         sort_into((name for name in names if name not in hf and name not in tied), others),
     )
-    _prove(plan, family)
-    return plan
-
-
-def _prove(plan: Plan, family: Family) -> None:
-    sides = ((plan.megatron, plan.to_megatron), (plan.hf, plan.to_hf))
-    problems = [
-        f"{key} is not covered exactly once"
-        for shapes, moves in sides
-        for key, shape in shapes.items()
-        if not tiles((move.target_box for move in moves.by_target[key]), shape)
-    ]
-    if problems:
+    if problems := plan.gaps():
         raise InputError(
             listed(f"the rules of the family {family.model_type} are wrong", problems),
             "Fix the family's `layer` and `tensors`.",
         )
+    return plan

@@ -46,7 +46,8 @@ def _show(found: dict[str, Any]) -> None:
 
     for sample in map(Shown.model_validate, found["samples"]):
         say(wording.sample(sample), "bold")
-        parts = ((_shortened(printable(text)), is_learned) for text, is_learned in sample.parts)
+        runs = sample.compact or sample.parts
+        parts = ((_shortened(printable(text)), is_learned) for text, is_learned in runs)
         shown = (marked(text) if is_learned else Text(text, "dim") for text, is_learned in parts)
         console.print(Text.assemble(*shown), end="\n\n", soft_wrap=True)
     if found["samples"]:
@@ -67,12 +68,14 @@ def _rows(found: dict[str, Any]) -> list[tuple[str, str]]:
     counts, packing, held_out = found["counts"], found["packing"], found["validation"]
     learned, split = counts["learned_tokens"], sum(source["split"] for source in found["sources"])
     share, shared = learned / counts["tokens"], held_out["duplicates"]
+    images = sum(source["images"] for source in found["sources"])
     rows = {
         "Samples": f"{counts['samples']:,}"
         + f"; {counts['empty_samples']:,} left out with nothing to learn"
         * bool(counts["empty_samples"])
         + f"; {counted(split, 'row')} became several" * bool(split),
         "Tokens": f"{counts['tokens']:,}, of which {learned:,} are learned ({share:.0%})",
+        "Images": f"{images:,}" * bool(images),
         "Lengths": ", ".join(f"{name} {length:,}" for name, length in found["lengths"].items()),
         "Cut": f"train.seq_len={packing['seq_len']} cuts {counted(packing['cut_tokens'], 'token')} "
         f"from {counted(counts['cut_samples'], 'sample')}",

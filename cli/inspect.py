@@ -33,17 +33,25 @@ def _show(found: dict[str, Any]) -> None:
     if "checkpoint_bytes" not in found:
         return
     estimate = "" if tensors else ", estimated from the config alone"
+    vision = found.get("vision")
+    uncounted = ", without the tower, whose size the weights tell" if vision and not tensors else ""
     fitting = (f"{kind} {', '.join(map(str, sizes))}" for kind, sizes in found["layouts"].items())
     table(
         [
-            ("Family", found["family"]),
-            ("Parameters", f"{found['parameters']:,}"),
+            ("Family", f"{vision}, around {found['family']}" if vision else found["family"]),
+            ("Parameters", f"{found['parameters']:,}{uncounted}"),
             ("Disk", f"{size(found['checkpoint_bytes'])} for the checkpoint{estimate}"),
             ("Layouts", "; ".join(fitting)),
             *(("Lossy step", step) for step in found["lossy_steps"]),
         ]
     )
     launch = found["megatron_lm"]
+    if vision:
+        say(
+            "Megatron-LM's scripts take text models alone. For a checkpoint that the command below "
+            "loads, import it with --set convert.text_only=true.\n",
+            "yellow",
+        )
     if launch["layer_spec"]:
         say(
             "Stock Megatron-LM would load this model and compute something else, or fail. It needs "

@@ -46,6 +46,9 @@ WIDTH = Limit("rows or columns in a weight", 1 << 24, "Gemma 3's vocabulary: 262
 
 ROW_CHARACTERS = Limit("characters in a row or a line", 64 << 20, "War and Peace: 3,200,000")
 MESSAGES = Limit("messages in a chat", 2000, "an agent's long session has a few hundred")
+IMAGES = Limit("images in a chat", 1000, "a scanned report has a few dozen")
+IMAGE_BYTES = Limit("bytes in an image", 256 << 20, "a camera's JPEG has under 30 MB")
+IMAGE_PIXELS = Limit("pixels in an image", 1 << 27, "a phone's photo has 12 to 50 million")
 TEMPLATE_BYTES = Limit("bytes in a chat template", 1 << 20, "GPT-OSS: 17,000")
 DATA_FILES = Limit("files in a folder of data", 1_000_000, "FineWeb: 27,000")
 BLEND_RATIO = Limit("times the least of `data.weights` in their sum", 1_000_000, "under 10,000")

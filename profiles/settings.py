@@ -14,7 +14,10 @@ from .section import Affects, Many, Needs, Section, setting
 from .training import Data, Lora, Parallel, Train
 
 #: The groups whose keys are not ours, and are passed on as they are.
-PASSED_ON = ("megatron.", "model.extra.", "data.dataset_param.extra.", "data.template_arguments.")
+PASSED_ON = (
+    *("megatron.", "model.extra.", "data.dataset_param.extra."),
+    *("data.template_arguments.", "data.image_options."),
+)
 
 type Size = Annotated[ByteSize, Field(gt=0)]
 

@@ -54,6 +54,9 @@ class Train(Section):
         "pretrained", "Random weights need only a config."
     )
     add_tokens: Names = setting((), "Special tokens to add, at the mean embedding.", _TOKENS)
+    freeze: Names = setting(
+        (), "`vision`, `projector`, `language`, or globs of Hugging Face's weight names.", _TOKENS
+    )
     steps: PositiveInt = setting(6, "Optimizer steps.", _EXECUTION)
     seq_len: PositiveInt = setting(32, "Tokens in a sequence. With `data.path`, 128.", _TOKENS)
     global_batch: PositiveInt = setting(4, "Sequences in a step. Its passes' gradients add up.")
@@ -125,6 +128,7 @@ class Columns(Section):
     completion: str | None = setting(None, "The one that holds the answer to that.")
     system: str | None = setting(None, "The one that holds a system message.")
     tools: str | None = setting(None, "The one that holds the tools that may be called.")
+    images: str | None = setting(None, "The one that holds a chat's images.")
 
 
 class Data(Section):
@@ -150,5 +154,15 @@ class Data(Section):
     date: datetime.date | None = setting(
         None, "Today, for a template. Unset: the day on which the run began.", _TOKENS, Needs.DATA
     )
+    image_root: Path | None = setting(
+        None,
+        "Where relative paths of images start. Unset: at their data file.",
+        _TOKENS,
+        Needs.DATA,
+    )
+    image_options: dict[str, Any] = setting(
+        {}, "Settings of the image processor, such as `max_pixels`. The export has them.", _TOKENS
+    )
+    fetch_images: bool = setting(False, "Fetch images that are addresses.", _TOKENS, Needs.DATA)
     packing: bool = setting(True, "Put several samples in a sequence.", Affects.TRAINING, _TOKENS)
     dataset_param: DatasetParam = Field(default_factory=DatasetParam)

@@ -65,9 +65,11 @@ class Trainer:
     def _loop(self) -> None:
         settings, progress, objective = self._settings, self._progress, self._objective
         train_step = self._stragglers.wrap_train_step_function(self.learner.step)
-        for step in range(progress.step + 1, settings.steps + 1):
+        steps = range(progress.step + 1, settings.steps + 1)
+        batches = self.learner.fetching(map(objective.batches.at, steps))
+        for step in steps:
             started = time.perf_counter()
-            loss, metrics = train_step(objective.batches.at(step), step)
+            loss, metrics = train_step(next(batches), step)
             metrics |= objective.speeds(time.perf_counter() - started, self.learner.flops_per_token)
             terminated, metrics["memory_bytes"] = self._health.beat()
             if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):

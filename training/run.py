@@ -190,8 +190,7 @@ def _write_assets(job: Job, words: Vocabulary | None) -> None:
 def _samples(job: Job, words: Vocabulary | None) -> list[Shown]:
     if not (words and job.profile.data.path):
         return []
-    length = job.profile.train.seq_len
-    return first_samples(job.data, words.tokenizer, length, _SHOWN_SAMPLES, _SHOWN_TOKENS)
+    return first_samples(job.data, words.tokenizer, _SHOWN_SAMPLES, _SHOWN_TOKENS)
 
 
 def _warn_of_idle_gpus(job: Job) -> None:

@@ -66,6 +66,7 @@ def _mistakes(right: Array, weight: Weight, model: Architecture) -> Iterator[tup
     # These mistakes move whole heads, of one width and without gates.
     if (
         "linear_qkv" in weight.name
+        and weight.component == "language"
         and group_rows(own)[2] == own.kv_channels
         and not own.attention_output_gate
     ):

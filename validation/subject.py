@@ -1,21 +1,24 @@
 """What the gates examine: a Hugging Face model, and a checkpoint that claims to equal it."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from ..bridge.architecture import Architecture
 from ..bridge.boxes import Box
 from ..bridge.formats.chunks import ChunkStore
-from ..bridge.hf.config import map_config
+from ..bridge.hf.config import HFConfig, map_config
 from ..bridge.hf.source import Source
 from ..bridge.megatron.checkpoint import Checkpoint
 from ..bridge.megatron.restacking import Restacked
-from ..bridge.megatron.weights import LAYERS, MLP_PARTS, Weight, layer_of, within_layer
-from ..bridge.plan import Plan, build_plan
+from ..bridge.megatron.weights import LAYERS, MLP_PARTS, Weight, layer_of, stored_key, within_layer
+from ..bridge.plan import Plan
+from ..bridge.vision.config import Vision
 from ..profiles.settings import Profile
 from .evidence import FailedCase, Location, Owner
+
+CARRIED = "the config.json that it carries"
 
 
 @dataclass(frozen=True)
@@ -38,21 +41,30 @@ class Subject:
         return ChunkStore(self.found.tensors)
 
     @cached_property
+    def carried_config(self) -> HFConfig | None:
+        """The Hugging Face config that the checkpoint carries."""
+        if not ((record := self.checkpoint.record) and (entries := self.checkpoint.hf_config())):
+            return None
+        options = self.profile.convert.model_copy(update={"ignore_fields": record.ignore_fields})
+        return map_config(entries, options)
+
+    @cached_property
     def stated(self) -> dict[str, Architecture]:
         """The model according to each config that the checkpoint holds. Megatron's comes last."""
         stated: dict[str, Architecture] = {}
-        model, record = self.source.config.architecture, self.checkpoint.record
-        if record and (entries := self.checkpoint.hf_config()):
-            options = self.profile.convert.model_copy(
-                update={"ignore_fields": record.ignore_fields}
-            )
-            model = stated["the config.json that it carries"] = map_config(
-                entries, options
-            ).architecture
+        model = self.source.config.architecture
+        if self.carried_config:
+            model = stated[CARRIED] = self.carried_config.architecture
         if stored := self.checkpoint.config:
             stored.check_supported()
             stated[stored.origin] = stored.over(model)
         return stated
+
+    @property
+    def vision(self) -> Vision | None:
+        """How Megatron's model takes images: likewise by the checkpoint's own config."""
+        own, source = self.carried_config, self.source.config.vision
+        return source and ((own and own.vision) or source)
 
     @property
     def model(self) -> Architecture:
@@ -64,7 +76,14 @@ class Subject:
         """The plan of that model."""
         source = self.source
         same = self.model == source.config.architecture
-        return source.plan if same else build_plan(source.config.family, self.model)
+        return source.plan if same else replace(source.config, model=self.model).plan()
+
+    def place_of(self, key: str, layer: int | None = None) -> Location:
+        """Return where a key of the checkpoint lies."""
+        if component := self.source.plan.tower_keys.get(key):
+            return Location(module=component, tensor=key)
+        found = _place_of(key, layer, self.source.config.architecture.halves)
+        return found.model_copy(update={"tensor": stored_key(key, self.checkpoint.prefix)})
 
     @property
     def lossy_steps(self) -> list[str]:
@@ -96,8 +115,7 @@ class Subject:
 RECONVERT = "Convert the model again with `megaferry import`, or fix the tool that wrote this."
 
 
-def place_of(key: str, layer: int | None = None, *, halves: int = 1) -> Location:
-    """Return where a key of a checkpoint lies, in a model with this many `Architecture.halves`."""
+def _place_of(key: str, layer: int | None, halves: int) -> Location:
     if not key.startswith(LAYERS):
         module = key.removeprefix("decoder.").partition(".")[0]
         return Location(module=module.replace("final_norm", "final_layernorm"), tensor=key)

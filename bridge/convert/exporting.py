@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ...common.atomic import check_apart
 from ...common.errors import InputError, listed
@@ -23,6 +24,8 @@ from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
 from ..plan import Plan, View
 from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, main_dtype
+from ..vision.config import TEXT, TOWER
+from ..vision.plan import with_keys, with_tensors
 from .recognizing import converted_files
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
 
@@ -93,7 +96,24 @@ def find_target(checkpoint: Checkpoint, like: str | Path | None, options: Conver
             listed(f"{stored.origin} and the Hugging Face config disagree", problems),
             "Give --like a model whose config.json has the values that it was run with.",
         )
-    return target
+    return _with_tower(target, checkpoint)
+
+
+def _with_tower(target: Target, checkpoint: Checkpoint) -> Target:
+    """Take the tower's tensors from the checkpoint, which must have all that the model has."""
+    if not (vision := target.config.vision):
+        return target
+    found = with_keys(vision, {key: held.info.shape for key, held in checkpoint.stored.items()})
+    wanted = with_tensors(vision, dict.fromkeys(target.names, (1,))).shapes
+    if not found.shapes:
+        raise InputError(
+            f"{checkpoint.folder} holds no vision tower, which a {vision.family.model_type} has",
+            "For its text model alone, add --set convert.text_only=true.",
+        )
+    if lost := [key for key in wanted if key not in found.shapes]:
+        raise DamagedError(listed(f"{checkpoint.folder} lacks tensors of the tower", lost))
+    fused = (checkpoint.record and checkpoint.record.fused) or {}
+    return replace(target, config=replace(target.config, vision=found, fused=fused))
 
 
 def _names_in(location: hub.Location, options: Convert) -> list[str]:
@@ -140,8 +160,8 @@ def plan_export(
     if not untouched:
         # transformers loads weights in the type that the config names.
         entries = dict(target.config.entries)
-        keys = [key for key in ("dtype", "torch_dtype") if key in entries] or ["dtype"]
-        stated = entries | dict.fromkeys(keys, main_dtype(store.tensors))
+        text = {move.source for move in plan.moves if move.target not in plan.tower_keys}
+        stated = _with_dtype(entries, main_dtype({name: store.tensors[name] for name in text}))
         files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
     if not checkpoint.record and not files.keys() & hub.TOKENIZER_FILES:
         _log.warning("The export has no tokenizer. --like MODEL copies one from that model.")
@@ -151,6 +171,16 @@ def plan_export(
     job = hashlib.sha256(str(checkpoint.seen).encode() + b"".join(files.values())).hexdigest()
     staging = Staging(destination, job, partial(converted_files, rewritten=[*files]))
     return Conversion(staging, shards, files, lossy, checkpoint.seen)
+
+
+def _with_dtype(entries: dict[str, Any], dtype: str, *, is_nested: bool = False) -> dict[str, Any]:
+    keys = [key for key in ("dtype", "torch_dtype") if key in entries] or ["dtype"] * (
+        not is_nested
+    )
+    nested = {
+        n: _with_dtype(entries[n], dtype, is_nested=True) for n in (TEXT, TOWER) if entries.get(n)
+    }
+    return entries | nested | dict.fromkeys(keys, dtype)
 
 
 def _cast(store: Exported, plan: Plan, dtype: str) -> tuple[Exported, list[str]]:

@@ -20,7 +20,7 @@ from ..formats.torch_dist import Chunks, Span
 from ..hf import hub
 from ..hf.source import Source, assets_of, open_source, preview_source
 from ..megatron import record, run_config
-from ..megatron.weights import extra_state_keys, weights_of
+from ..megatron.weights import extra_state_keys, stored_key, weights_of
 from ..plan import Plan
 from ..tensors import TensorStore, main_dtype
 from .recognizing import RELEASE, TRACKER, converted_files
@@ -66,9 +66,9 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     plan, model = source.check().check_tied().plan, source.config.architecture
     view = plan.as_megatron(source.store)
 
-    weights = _Folder(RELEASE)
+    weights = _Folder(RELEASE, source.config.prefix)
     weights.add(view, _weight_chunks(plan))
-    files = weights.within(index_files(weights.chunks, model, iteration=0))
+    files = weights.within(index_files(weights.chunks, model, 0, weights.prefix))
     files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
 
     carried = _Folder(f"{RELEASE}/{record.CARRIED}")
@@ -84,6 +84,7 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
         assets={name: zlib.crc32(content) for name, content in assets.items()},
         ignore_fields=options.ignore_fields,
         lossy_steps=source.lossy_steps,
+        fused=(source.config.vision and source.config.fused) or None,
     )
     files |= {f"{RELEASE}/{record.ASSETS}/{name}": content for name, content in assets.items()}
     files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
@@ -95,15 +96,18 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     return Conversion(staging, shards, files, source.lossy_steps, source.seen)
 
 
-def index_files(chunks: Chunks, model: Architecture, iteration: int) -> dict[str, bytes]:
+def index_files(
+    chunks: Chunks, model: Architecture, iteration: int, prefix: str = ""
+) -> dict[str, bytes]:
     """Return the files that make written chunks a checkpoint, for either kind of layers.
 
     Transformer Engine's keys point at the same bytes as the local layers'.
     """
-    aliases = {weight.alias: chunks[weight.key] for weight in weights_of(model) if weight.alias}
+    aliases = {prefix + w.alias: chunks[prefix + w.key] for w in weights_of(model) if w.alias}
+    empty = [prefix + key for key in extra_state_keys(model)]
     common = _COMMON_STATE | {"iteration": iteration}
     items = {torch_dist.COMMON_STATE: torch_file.saved([common])}
-    return _listing(chunks | aliases, items, extra_state_keys(model)) | {
+    return _listing(chunks | aliases, items, empty) | {
         "metadata.json": torch_dist.BACKEND,
         # Older versions of Megatron-Core look for the common state here.
         "common.pt": torch_file.saved(common),
@@ -134,6 +138,7 @@ class _Folder:
     """Places chunks end to end in the files of one `torch_dist` folder."""
 
     name: str
+    prefix: str = ""
     shards: list[Shard] = field(default_factory=list[Shard])
     chunks: Chunks = field(default_factory=lambda: {})
 
@@ -149,12 +154,12 @@ class _Folder:
             file, position = f"__0_{len(self.shards)}.distcp", 0
             pieces: list[Piece] = []
             for key, box in batch:
-                info = chunk_info(tensors[key], box)
-                frame = partial(torch_file.frame, torch_dist.label(key, box), info)
+                info, stored = chunk_info(tensors[key], box), stored_key(key, self.prefix)
+                frame = partial(torch_file.frame, torch_dist.label(stored, box), info)
                 head, tail = frame(0)
                 span = Span(file, position, len(head) + info.nbytes + len(tail))
                 pieces.append(Piece(store, key, box, position + len(head), frame))
-                self.chunks.setdefault(key, (tensors[key], []))[1].append((box, span))
+                self.chunks.setdefault(stored, (tensors[key], []))[1].append((box, span))
                 position += span.length
             self.shards.append(Shard(f"{self.name}/{file}", pieces))
 

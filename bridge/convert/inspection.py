@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import asdict, dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ def inspect_model(model: str | Path, options: Convert) -> Inspection:
     document: dict[str, Any] = {
         "model": str(location),
         "family": config.family.model_type,
+        **({"vision": config.vision.family.model_type} if config.vision else {}),
         "fields": [asdict(fate) for fate in config.fates],
     }
     try:
@@ -71,7 +73,9 @@ def _tensors(source: Source) -> dict[str, Any]:
         *plan.as_megatron(source.store).tensors.values(),
         *map(found.__getitem__, plan.carried),
     ]
+    tower = sum(prod(plan.megatron[key]) for key in plan.tower_keys)
     return {
+        "parameters": count_parameters(source.config.architecture) + tower,
         "tensors": [
             {"fate": "moved", "count": len(plan.hf), "reason": LANGUAGE.reason},
             *({"fate": f, "count": count, "reason": why} for (f, why), count in reasons.items()),

@@ -51,6 +51,11 @@ _SOUNDS_COMPUTATIONAL = re.compile(
 )
 
 
+def is_inert(name: str) -> bool:
+    """Tell whether an entry has no effect on any model's logits."""
+    return name in _IGNORED
+
+
 def unmapped(name: str, value: Any) -> Fate:
     """Decide on an entry that the model's family does not know."""
     if name in _IGNORED:

@@ -6,10 +6,11 @@ tensor without `{expert}` holds all experts along its first axis.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple, Protocol
 
 from ..architecture import Architecture
-from ..boxes import Box, Shape, whole
+from ..boxes import Box, Shape, point, whole
 from ..kinds.attention import group_rows
 
 
@@ -22,6 +23,8 @@ class Part(NamedTuple):
     megatron_box: Box
     transposed: bool = False
     shift: float = 0.0
+    #: The number that `{expert}` has for the first.
+    first_expert: int = 0
 
 
 class Rule(Protocol):
@@ -123,6 +126,24 @@ class RegroupQKV:
 
 
 @dataclass(frozen=True)
+class UnpairQKV:
+    """All of q, then all of k, then all of v, whose q and k have RoPE's pairs side by side."""
+
+    q: str
+    k: str
+    v: str
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield each half of each head of q and k, and then v."""
+        height, size = shape[0] // 3, model.kv_channels
+        for first, half in product(range(0, 2 * height, size), (0, 1)):
+            start, paired = first % height + half * size // 2, range(first + half, first + size, 2)
+            name = self.k if first >= height else self.q
+            yield _rows(name, height, range(start, start + size // 2), paired, shape)
+        yield _rows(self.v, height, range(height), range(2 * height, shape[0]), shape)
+
+
+@dataclass(frozen=True)
 class Section:
     """Some rows of a tensor that holds several of Megatron's weights.
 
@@ -167,6 +188,33 @@ class Squeeze:
     def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
         """Yield all of it."""
         yield Part(self.name, (1, *shape), whole((1, *shape)), whole(shape))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a tensor that holds several."""
+
+    name: str
+    index: int
+    count: int
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield that row."""
+        yield Part(
+            self.name, (self.count, *shape), point([self.index]) + whole(shape), whole(shape)
+        )
+
+
+@dataclass(frozen=True)
+class SecondExperts:
+    """Another rule, for experts that are numbered on from a first set of as many."""
+
+    rule: Rule
+
+    def parts(self, shape: Shape, model: Architecture) -> Iterator[Part]:
+        """Yield the rule's parts."""
+        for part in self.rule.parts(shape, model):
+            yield part._replace(first_expert=model.num_moe_experts or 0)
 
 
 @dataclass(frozen=True)

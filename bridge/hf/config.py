@@ -3,24 +3,25 @@
 import json
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 from ...common.errors import InputError, listed
 from ...profiles.settings import Convert
 from ..architecture import Architecture
 from ..components import WRAPPER
-from ..families.coverage import Fate
+from ..families.coverage import Fate, is_inert, unmapped
 from ..families.family import Family
 from ..families.registry import family_of
 from ..families.rope import lacks_base
 from ..formats.quantized import Quantization, quantization_of
 from ..megatron.prediction import prediction_weights
+from ..megatron.weights import LANGUAGE_MODEL
 from ..plan import Plan, build_plan
-
-_QUANTIZATION = "quantization_config"
-# What a multimodal wrapper states on behalf of its text model.
-_INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", _QUANTIZATION)
+from ..vision.config import QUANTIZATION, TEXT, Vision, is_wrapper, map_vision, text_model
+from ..vision.families import VISION_FAMILIES, vision_family_of
+from ..vision.plan import whole_plan
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,31 @@ class HFConfig:
     """A config that has been mapped.
 
     Attributes:
-        entries: The config of the model that is converted: the text model's, without quantization.
-        family: Its family.
+        entries: The config of the model that is converted, without quantization.
+        text: That of its text model, which is the same unless it has `vision`.
+        family: The family of that.
         fates: What becomes of each entry of the file.
         model: What it describes, unless an entry was refused.
         quantization: How its weights are quantized, if they are.
         text_only: Whether it is the text model of a multimodal one.
+        vision: How it takes images, if it does.
+        fused: As for `build_plan`, where names do not tell the forms of experts apart.
     """
 
     entries: Mapping[str, Any]
+    text: Mapping[str, Any]
     family: Family
     fates: Sequence[Fate]
     model: Architecture | None
     quantization: Quantization | None = None
     text_only: bool = False
+    vision: Vision | None = None
+    fused: Mapping[str, Sequence[int]] = field(default_factory=dict[str, Sequence[int]])
+
+    @property
+    def prefix(self) -> str:
+        """What its checkpoint has before the keys of the text model."""
+        return LANGUAGE_MODEL if self.vision else ""
 
     @property
     def architecture(self) -> Architecture:
@@ -64,7 +76,7 @@ class HFConfig:
     @property
     def warnings(self) -> list[str]:
         """What it leaves to a default, and may well have meant to say."""
-        if not (self.model and lacks_base(self.entries)):
+        if not (self.model and lacks_base(self.text)):
             return []
         return [
             f"config.json gives RoPE no rope_theta, so its base is the default of "
@@ -82,7 +94,7 @@ class HFConfig:
             keys: A checkpoint's, of whose multi-token-prediction layers it is to take care too.
         """
         family, model = self.family, self.architecture
-        extra = family.config(self.entries)[family.extra_layers] if family.extra_layers else 0
+        extra = family.config(self.text)[family.extra_layers] if family.extra_layers else 0
         predicting = [*prediction_weights(model, keys)]
         if predicting and not family.prediction:
             raise InputError(
@@ -91,48 +103,69 @@ class HFConfig:
                 "Export it with the tool that trained it, or save it there without those layers.",
             )
         extra = extra if type(extra) is int else 0
-        return build_plan(family, model, names, extra, loaded=loaded, predicting=predicting)
+        text_plan = partial(
+            build_plan, family, model, extra_layers=extra, loaded=loaded, predicting=predicting, fused=None if loaded else self.fused
+        )
+        if self.vision:
+            return whole_plan(self.vision, names, text_plan, loaded=loaded)
+        return text_plan(names)
 
 
 def map_config(entries: Mapping[str, Any], options: Convert) -> HFConfig:
     """Find a config's family, and give each of its entries a fate.
 
     Raises:
-        InputError: It has no family, or is multimodal and its text model was not asked for.
+        InputError: It has no family, or only its text model has one and was not asked for.
     """
-    fates: list[Fate] = []
-    wrapped = isinstance(entries.get("text_config"), dict)
-    if wrapped:
-        entries, fates = _text_model(entries, options)
-    if "model_type" not in entries:
-        raise InputError("config.json has no model_type", "Give a model in transformers' format.")
-    family = family_of(entries["model_type"])
-
-    quantization = None
-    if entries.get(_QUANTIZATION) is not None:
-        try:
-            quantization = quantization_of(entries[_QUANTIZATION])
-            fates.append(Fate(_QUANTIZATION, "mapped", f"lossy: {quantization.description}"))
-        except ValueError as error:
-            fates.append(Fate(_QUANTIZATION, "refused", str(error)))
-        entries = {name: value for name, value in entries.items() if name != _QUANTIZATION}
-    mapped = family.map_config(entries, options.ignore_fields)
-    return HFConfig(entries, family, [*mapped.fates, *fates], mapped.model, quantization, wrapped)
-
-
-def _text_model(wrapper: Mapping[str, Any], options: Convert) -> tuple[dict[str, Any], list[Fate]]:
-    text = dict(cast("dict[str, Any]", wrapper["text_config"]))
-    family = family_of(text.setdefault("model_type", f"{wrapper.get('model_type')}_text"))
-    if not options.text_only:
+    vision = vision_family_of(entries)
+    if not is_wrapper(entries, vision):
+        if "model_type" not in entries:
+            raise InputError(
+                "config.json has no model_type", "Give a model in transformers' format."
+            )
+        return _map_text(family_of(entries["model_type"]), entries, options)
+    text = _map_text(*text_model(entries, vision), options)
+    own = [name for name in entries if name not in text.text and name not in (TEXT, QUANTIZATION)]
+    fates = [
+        *text.fates,
+        *[Fate(TEXT, "mapped", "its entries are listed here")] * (TEXT in entries),
+    ]
+    if options.text_only:
+        if text.model and text.model.image_ffn_hidden_size:
+            reason = "has experts for images, so no text model of transformers could hold it"
+            fates.append(Fate(TEXT, "refused", reason))
+        fates += [Fate(name, "ignored", WRAPPER.reason) for name in own]
+        return replace(text, fates=fates, text_only=True)
+    if not vision:
         raise InputError(
-            f"{wrapper.get('model_type')} is a multimodal model, and only its text model converts",
-            "To convert that alone and drop the rest, add --set convert.text_only=true.",
+            f"{entries.get('model_type')} is a multimodal model, and only its text model converts",
+            "To convert that alone and drop the rest, add --set convert.text_only=true. These "
+            f"convert whole: {', '.join(sorted(VISION_FAMILIES))}.",
         )
-    text = {name: wrapper[name] for name in _INHERITED if name in wrapper} | text
-    text["architectures"] = [family.architecture]
-    if "tie_word_embeddings" in wrapper:
-        text["tie_word_embeddings"] = wrapper["tie_word_embeddings"]
-    fates = [Fate("text_config", "mapped", "its entries are listed here")]
-    reason = WRAPPER.reason
-    fates += [Fate(n, "ignored", reason) for n in wrapper if n not in text and n != "text_config"]
-    return text, fates
+    whole = _unquantized(entries)
+    mapped, refused = map_vision(vision, whole, text.model)
+    passed = Fate("", "mapped", "given to transformers' tower and projector")
+    fates += [unmapped(n, entries[n]) if is_inert(n) else replace(passed, name=n) for n in own]
+    return replace(text, entries=whole, fates=[*fates, *refused], vision=mapped)
+
+
+def _map_text(family: Family, entries: Mapping[str, Any], options: Convert) -> HFConfig:
+    fates: list[Fate] = []
+    quantization = None
+    if entries.get(QUANTIZATION) is not None:
+        try:
+            quantization = quantization_of(entries[QUANTIZATION])
+            fates.append(Fate(QUANTIZATION, "mapped", f"lossy: {quantization.description}"))
+        except ValueError as error:
+            fates.append(Fate(QUANTIZATION, "refused", str(error)))
+        entries = _unquantized(entries)
+    mapped = family.map_config(entries, options.ignore_fields)
+    return HFConfig(entries, entries, family, [*mapped.fates, *fates], mapped.model, quantization)
+
+
+def _unquantized(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _unquantized(value) if name == TEXT and value else value
+        for name, value in entries.items()
+        if name != QUANTIZATION
+    }

@@ -30,12 +30,14 @@ WEIGHT_FILES = (
 )
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 VOCABULARY_FILES = (*TOKENIZER_FILES, "merges.txt", "vocab.txt")
+#: Those of a multimodal model's processor, with any code of its own and ERNIE's font.
+_PROCESSOR = ("*processor_config.json", "*process*.py", "media_utils.py", "*.ttf")
 # What travels with the weights. Code is kept as data, for a config that names it.
 _ASSETS = (
     *(CONFIG, "generation_config.json", *VOCABULARY_FILES, "tokenizer_config.json", "*.tiktoken"),
     *("added_tokens.json", "special_tokens_map.json", "*.model"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"),
-    *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", *_PROCESSOR),
 )
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)
 _ADAPTER = "adapter_config.json"
@@ -75,6 +77,11 @@ def assets(folder: Path) -> list[Path]:
 def read_assets(folder: Path) -> dict[str, bytes]:
     """Read them, each under its name within the folder."""
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in assets(folder)}
+
+
+def is_of_processor(name: str) -> bool:
+    """Tell whether a file serves a multimodal model alone."""
+    return any(fnmatchcase(name, pattern) for pattern in _PROCESSOR)
 
 
 def _assets(names: Iterable[str]) -> list[str]:

@@ -17,6 +17,7 @@ from ..formats.pretrained import read_weights
 from ..formats.quantized import Dequantized
 from ..plan import Plan
 from ..tensors import TensorStore, same_bits
+from ..vision.plan import with_tensors
 from . import hub
 from .config import HFConfig, map_config
 
@@ -65,7 +66,11 @@ class Source:
 
     def check(self) -> "Source":
         """Refuse tensors that do not match the config, all at once."""
-        if problems := [f"{n} {p}" for n, p in self.plan.mismatches(self.store.tensors).items()]:
+        problems = [f"{n} {p}" for n, p in self.plan.mismatches(self.store.tensors).items()]
+        if self.config.vision:
+            lacking = {"vision", "projector"} - {weight.component for weight in self.plan.weights}
+            problems += [f"there is no tensor of the part {part}" for part in sorted(lacking)]
+        if problems:
             raise InputError(
                 listed(f"the tensors of {self.location.name} do not match its config", problems),
                 "Check that config.json and the weights belong together, and are complete.",
@@ -85,7 +90,8 @@ class Source:
 
 def assets_of(location: hub.Location, config: HFConfig) -> dict[str, bytes]:
     """Return the config and tokenizer files that travel with a model's weights."""
-    files = hub.read_assets(location.folder)
+    found = hub.read_assets(location.folder)
+    files = {name: found[name] for name in found if config.vision or not hub.is_of_processor(name)}
     # transformers reads plain UTF-8 alone.
     rewrite = not files[hub.CONFIG].lstrip().startswith(b"{") or b"\0" in files[hub.CONFIG]
     if config.quantization or config.text_only or rewrite:
@@ -117,7 +123,9 @@ def open_source(location: hub.Location, options: Convert) -> Source:
         )
     paths = (location.folder / name for name in hub.WEIGHT_FILES)
     stored, files = read_weights(next(p for p in paths if p.is_symlink() or p.exists()))
-    seen = Snapshot.of([*files, *hub.assets(location.folder)])
+    assets = hub.assets(location.folder)
+    assets = [path for path in assets if config.vision or not hub.is_of_processor(path.name)]
+    seen = Snapshot.of([*files, *assets])
     return replace(_source(location, config, stored, files), seen=seen)
 
 
@@ -151,6 +159,12 @@ def _source(
     store: TensorStore = ChunkStore(stored)
     if config.quantization:
         store = Dequantized(store, config.quantization)
+    if config.vision or config.text_only:
+        ends = ((*name.split(".")[-2:], info.shape) for name, info in store.tensors.items())
+        config = replace(config, fused={end[1]: end[2] for end in ends if end[0] == "experts"})
+    if config.vision:
+        shapes = {name: info.shape for name, info in store.tensors.items()}
+        config = replace(config, vision=with_tensors(config.vision, shapes))
     plan = config.plan(store.tensors)
     plan = replace(plan, others={**plan.others, **outside})
     return Source(location, config, plan, store, files, is_wrapped=is_wrapped)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, override
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ..architecture import Architecture
 
 EXPERTS = "mlp.experts."
+#: Is in the key of every routed expert's weight.
+ROUTED = ".experts.experts."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,3 +147,40 @@ class NormedExperts(Experts):
 
         layer.pre_mlp_layernorm = layers.IdentityOp
         layer.mlp = partial(experts.NormedExperts, **layer.mlp.keywords)
+
+
+class ModalExperts(Experts):
+    """ERNIE 4.5 VL's: a second router and set of experts, for the tokens of images."""
+
+    _IMAGE = "mlp.vision_moe_layer."
+    local_keys: ClassVar = {
+        "mlp.router.": "mlp.text_moe_layer.router.",
+        EXPERTS: "mlp.text_moe_layer.experts.experts.",
+        f"{_IMAGE}experts.": f"{_IMAGE}experts.experts.",
+    }
+    engine_keys: ClassVar = local_keys
+
+    @override
+    def claims(self, model: Architecture, layer: int) -> bool:
+        return bool(model.image_ffn_hidden_size) and model.has_experts(layer)
+
+    @override
+    def parameters(self, model: Architecture) -> Iterator[Parameter]:
+        yield from super().parameters(model)
+        narrow = replace(model, moe_ffn_hidden_size=model.image_ffn_hidden_size)
+        for own in super().parameters(narrow):
+            if own.name.startswith(("mlp.router.", EXPERTS)):
+                yield own._replace(name=own.name.replace("mlp.", self._IMAGE, 1))
+
+    @override
+    def divided(self, model: Architecture) -> dict[str, int]:
+        images = {"units of an expert for images": model.image_ffn_hidden_size or 0}
+        return super().divided(model) | images
+
+    @override
+    def adapt_spec(self, layer: Any, model: Architecture, number: int, *, engine: bool) -> None:
+        from ..model import experts
+
+        super().adapt_spec(layer, model, number, engine=engine)
+        width = model.image_ffn_hidden_size
+        layer.mlp = partial(experts.ModalExperts, width=width, **layer.mlp.keywords)

@@ -21,6 +21,7 @@ from . import record
 from .record import Record
 from .restacking import Restacked, restack
 from .stored_config import StoredConfig
+from .weights import EMBEDDING, LANGUAGE_MODEL
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,13 @@ class Checkpoint:
 
     Attributes:
         folder: The iteration's folder.
-        stored: Its tensors, under its own keys.
+        stored: Its tensors, under its own keys but for `prefix`.
         items: The keys of its pickled items, such as `_extra_state`.
         config: What it says about its model, if anything.
         record: Where it came from, if megaferry wrote it.
         is_legacy: Whether it is in the `mp_rank_*` format.
         seen: Its files, as they were when it was opened.
+        prefix: What stands before the keys of its text model, if it is multimodal.
     """
 
     folder: Path
@@ -44,6 +46,7 @@ class Checkpoint:
     record: Record | None = None
     is_legacy: bool = False
     seen: Snapshot = field(default_factory=Snapshot)
+    prefix: str = ""
 
     @cached_property
     def carried(self) -> Mapping[str, StoredTensor]:
@@ -122,8 +125,12 @@ def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoin
     with parsing(folder):
         args = dict(common["args"].state) if common.get("args") else None
     config = StoredConfig.read(folder, args)
-    origin = Record.read(folder)
-    return Checkpoint(folder, contents.tensors, contents.items, config, origin, seen=seen)
+    prefix = LANGUAGE_MODEL if LANGUAGE_MODEL + EMBEDDING in contents.tensors else ""
+    tensors = {key.removeprefix(prefix): tensor for key, tensor in contents.tensors.items()}
+    if len(tensors) < len(contents.tensors):
+        raise DamagedError(f"{folder} has weights both with and without {prefix} in their keys")
+    items = {key.removeprefix(prefix) for key in contents.items}
+    return Checkpoint(folder, tensors, items, config, Record.read(folder), False, seen, prefix)
 
 
 def _read_tiled(folder: Path) -> torch_dist.Contents:

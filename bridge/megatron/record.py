@@ -28,6 +28,7 @@ class Record:
         ignore_fields: The config entries that the user vouched for.
         lossy_steps: What the import did that cannot be undone.
         trained: Whether the weights have changed since, so that the source's types no longer apply.
+        fused: For a multimodal model, the shapes that tell how its files hold fused experts.
     """
 
     source: str
@@ -36,10 +37,12 @@ class Record:
     ignore_fields: Sequence[str] = ()
     lossy_steps: Sequence[str] = ()
     trained: bool = False
+    fused: Mapping[str, Sequence[int]] | None = None
 
     def to_bytes(self) -> bytes:
         """Return the record as it is stored."""
-        return signed(json.dumps({"format": FORMAT, **asdict(self)}, indent=1))
+        stated = {name: value for name, value in asdict(self).items() if value is not None}
+        return signed(json.dumps({"format": FORMAT, **stated}, indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> "Record | None":

@@ -12,6 +12,8 @@ from ..kinds.base import Kind, Parameter, norm
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
 LAYERS = "decoder.layers."
+#: What a multimodal model's checkpoint has before the keys of its text model. Plans leave it off.
+LANGUAGE_MODEL = "language_model."
 #: The last norm of a `GPTModel`, and that of a `HybridModel`.
 FINAL_NORM, HYBRID_FINAL_NORM = "decoder.final_layernorm.", "decoder.final_norm."
 #: How the names and keys of a layer's MLP start.
@@ -33,6 +35,7 @@ class Weight:
         fp32: Whether it keeps its precision when the model is cast.
         adaptable: Whether its linear may get an adapter.
         depth: For a weight that predicts further tokens, the number of its layer among those.
+        component: `language`, or else `vision`, `projector` or `deepstack`.
     """
 
     name: str
@@ -45,6 +48,7 @@ class Weight:
     fp32: bool = False
     adaptable: bool = True
     depth: int | None = None
+    component: str = "language"
 
     @property
     def leading_shape(self) -> Shape:
@@ -86,6 +90,12 @@ def weights_of(model: Architecture) -> list[Weight]:
         *(weight for layer in range(model.num_layers) for weight in _layer(model, layer, stack)),
         *(Weight(name, None, shape, _renamed(name, final)) for name, shape, *_ in after),
     ]
+
+
+def stored_key(key: str, prefix: str) -> str:
+    """Return a key as it is in a checkpoint that has its text model under a prefix."""
+    is_text = key.startswith(("embedding.", "decoder.", "output_layer.", "mtp."))
+    return prefix + key if is_text else key
 
 
 def has_hybrid_final_norm(model: Architecture) -> bool:

@@ -49,6 +49,8 @@ class FusedAttention(DotProductAttention):
 
     In place of a mask it takes `None`, or `[batch, whole sequence]` numbers that tell the samples
     of a pack apart. Under context parallelism it gathers the keys and values of all ranks.
+    Along a third axis, two more may number the runs of tokens that see each other, with 0 for none:
+    for the layers without a window, and for those with one.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class FusedAttention(DotProductAttention):
         if self.config.context_parallel_size > 1:
             gather: Any = tensor_parallel.gather_from_sequence_parallel_region
             key, value = (gather(t.contiguous(), group=self.pg_collection.cp) for t in (key, value))
-        allowed = self._allowed(len(key), samples_of(samples), query.device)
+        allowed = self.allowed(len(key), samples, query.device)
         query, key, value = (t.permute(1, 2, 0, 3) for t in (query, key, value))
         plain = self.softcap is None and self.softmax_offset is None
         if allowed is not None or not plain:
@@ -92,14 +94,19 @@ class FusedAttention(DotProductAttention):
                 context = self.attention_dropout(self._weights(query, key, allowed)) @ value
         return context.permute(2, 0, 1, 3).flatten(2).contiguous()
 
-    def _allowed(self, length: int, samples: Tensor | None, device: torch.device) -> Tensor | None:
+    def allowed(self, length: int, mask: Tensor | None, device: torch.device) -> Tensor | None:
         """Say which keys each query sees, or `None` for just the earlier ones."""
         ranks, window = self.config.context_parallel_size, self.scale_mask_softmax.window_size
+        samples = samples_of(mask)
         if samples is None and ranks == 1 and (window is None or window[0] >= length - 1):
             return None
         held = [own_positions(length, ranks, rank, device) for rank in range(ranks)]
         queries, keys = held[self.pg_collection.cp.rank() if ranks > 1 else 0], torch.cat(held)
         allowed = queries[:, None] >= keys
+        if mask is not None and mask.dim() == 3:
+            runs = mask[:, None, :, 1 if window is None else 2]
+            own = runs[..., queries, None]
+            allowed = allowed | ((own > 0) & (own == runs[..., None, keys]))
         if window is not None:
             allowed &= queries[:, None] - window[0] <= keys
         if samples is None:

@@ -22,6 +22,7 @@ from ...common.extensions import has_compiler
 from ..architecture import Architecture
 from ..kinds.base import Kind
 from ..megatron.layouts import end_stages
+from ..vision.config import Vision
 from .cpu import adapt_to_cpu
 from .spec import ACTIVATIONS, block_spec
 
@@ -108,6 +109,7 @@ def build_chunks(
     *,
     fused_attention: bool = False,
     on: torch.device | None = None,
+    vision: Vision | None = None,
     **arguments: Any,
 ) -> list[Any]:
     """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded.
@@ -119,9 +121,13 @@ def build_chunks(
         fused_attention: Use `attention.FusedAttention`. The local layers get it unasked under
             context parallelism, which their own attention lacks.
         on: Where it lives, if not on this rank's device.
+        vision: Have it take images, as `images.add_vision` does.
         **arguments: Further arguments of `GPTModel` or `HybridModel`.
     """
     adapt_megatron()
+    fused_attention |= bool(vision and any(vision.two_way))
+    if vision and vision.axes:
+        config.apply_rope_fusion = False  # Its kernel takes one table for all sequences.
     tp = config.tensor_model_parallel_size
     padded = -(-model.vocab_size // tp) * tp
     arguments = {**model.model_arguments(), "vocab_size": padded, **arguments}
@@ -144,6 +150,10 @@ def build_chunks(
             chunk.output_layer.register_forward_hook(
                 partial(_mask_padding, model.vocab_size, padded)
             )
+        if vision:
+            from .images import add_vision
+
+            add_vision(chunk, vision)
         # The local norms are made in fp32, and on the CPU, whatever the config says.
         chunks.append(chunk.to(on or device(), config.params_dtype))
         keep_router_bias_wide(chunk)

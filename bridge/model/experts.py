@@ -5,6 +5,7 @@
 # pyright: reportUnknownArgumentType=false, reportUntypedBaseClass=false, reportPrivateUsage=false
 # pyright: reportIncompatibleMethodOverride=false, reportAttributeAccessIssue=false
 
+from copy import copy
 from typing import Any
 from unittest.mock import patch
 
@@ -107,3 +108,35 @@ class NormedExperts(MoELayer):
         """Join the two outputs."""
         routed = self.post_moe_layernorm(super().postprocess(output, None))
         return self.post_layernorm(routed + shared)
+
+
+class ModalExperts(MoELayer):
+    """It has a second mixture for the tokens of images. Without images, that one rests."""
+
+    def __init__(self, config: Any, *, width: int, **kwargs: Any) -> None:
+        super().__init__(config, **kwargs)
+        own = copy(config)
+        own.moe_ffn_hidden_size, own.moe_shared_expert_intermediate_size = width, None
+        own.moe_aux_loss_coeff = 0.0
+        self.vision_moe_layer = MoELayer(own, **kwargs).requires_grad_(False)
+        self.vision_moe_layer.router.frozen_expert_bias = True
+        #: Marks the tokens of images in the pass that is under way, as `[sequence, batch]`.
+        self.of_images: Tensor | None = None
+
+    def set_layer_number(self, layer_number: int) -> None:
+        """Tell both mixtures."""
+        super().set_layer_number(layer_number)
+        self.vision_moe_layer.set_layer_number(layer_number)
+
+    def shared_experts_compute(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Run the shared expert, and keep its input for `postprocess`."""
+        return hidden, super().shared_experts_compute(hidden)
+
+    def postprocess(self, output: Tensor, shared: tuple[Tensor, Tensor | None]) -> Tensor:
+        """Give each token the output of its own mixture."""
+        routed = super().postprocess(output, None)
+        if self.of_images is not None:
+            # All tokens pass both, so that every expert-parallel rank takes part in each exchange.
+            others = self.vision_moe_layer(shared[0], padding_mask=~self.of_images.T)[0]
+            routed = torch.where(self.of_images[..., None], others, routed)
+        return routed if shared[1] is None else routed + shared[1]

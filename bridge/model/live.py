@@ -19,6 +19,7 @@ from ..architecture import Architecture
 from ..boxes import Box, BoxIndex, at, intersect, locate, shape_of, tiles, whole
 from ..plan import Plan
 from ..tensors import Array, TensorStore, bits, blocks, main_dtype, read
+from ..vision.config import Vision
 from .build import build_chunks, start_parallel_state, transformer_config
 from .loading import sharded_tensors
 
@@ -39,12 +40,14 @@ def load_live(
     store: TensorStore,
     dtype: torch.dtype | None,
     overrides: Mapping[str, Any],
+    vision: Vision | None = None,
 ) -> list[nn.Module]:
     """Build this rank's chunks and fill them from a store that has a checkpoint's keys."""
     if not parallel_state.model_parallel_is_initialized():
         start_parallel_state()
     stored_dtype = getattr(torch, main_dtype(store.tensors))
-    chunks = build_chunks(model, transformer_config(model, dtype or stored_dtype, overrides))
+    config = transformer_config(model, dtype or stored_dtype, overrides)
+    chunks = build_chunks(model, config, vision=vision)
     fill_from_store(sharded_tensors(chunks), plan, store)
     return list(chunks)
 
@@ -54,6 +57,8 @@ def fill_from_store(slices: Sequence[Any], plan: Plan, store: TensorStore) -> No
     """Read each slice, and nothing else, a block at a time. Padding becomes zero."""
     for piece in slices:
         key, box = plan.first_key(piece.key), box_of(piece)
+        if key not in store.tensors:
+            raise InputError(f"the model lacks {key}", "Check that its weights are complete.")
         info, target = store.tensors[key], piece.data.view(shape_of(box))
         real = intersect(box, whole(info.shape))
         if real != box:

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from ...common.errors import InputError
 from ..megatron.checkpoint import Checkpoint
-from ..megatron.weights import within_layer
+from ..megatron.weights import stored_key, within_layer
 from ..plan import Plan
 from .build import keep_router_bias_wide
 
@@ -68,7 +68,7 @@ class Loader:
             leaf = within_layer(piece.key)
             others = (piece.key.removesuffix(leaf) + other for other in renamed[leaf])
             key = next((key for key in (piece.key, *others) if key in present), piece.key)
-            piece.key = found.renumbered.get(key, key)
+            piece.key = stored_key(found.renumbered.get(key, key), self._checkpoint.prefix)
         return slices
 
     @torch.no_grad()

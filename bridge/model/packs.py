@@ -10,7 +10,8 @@ def samples_of(mask: Tensor | None, packed: Any = None) -> Tensor | None:
     """Return `[batch, whole sequence]` numbers that tell the samples apart, if there are several.
 
     Args:
-        mask: Those very numbers, or Megatron-LM's mask of the keys that each query must not see.
+        mask: Those very numbers, alone or as the first along a third axis. Or Megatron-LM's mask
+            of the keys that each query must not see.
         packed: Megatron's `PackedSeqParams`.
     """
     if packed is not None:
@@ -18,7 +19,7 @@ def samples_of(mask: Tensor | None, packed: Any = None) -> Tensor | None:
         lengths = (packed.cu_seqlens_q if padded is None else padded).diff()
         return torch.repeat_interleave(lengths)[None]
     if mask is None or mask.dtype != torch.bool:
-        return mask
+        return mask if mask is None or mask.dim() == 2 else mask[..., 0]
     if mask.shape[-2] != mask.shape[-1]:
         raise NotImplementedError("a mask cannot be cut over context-parallel ranks here")
     return mask[:, 0].int().argmin(dim=-1)

@@ -25,7 +25,7 @@ from torch.nn import functional
 from ...common.errors import InputError
 from ..architecture import Architecture
 from ..kinds.attention import needs_torch_attention
-from ..kinds.experts import EXPERTS
+from ..kinds.experts import ROUTED
 from ..kinds.sparse import SparseAttention
 from ..megatron.arguments import LAYERS_VARIABLE
 from ..megatron.weights import layer_keys
@@ -167,7 +167,9 @@ def adapted(
     elif model.layer_scalars:
         spec.module = blocks.ScaledLayer
     keys = layer_keys(model, number, kinds[0], engine=engine)
-    keys.pop(EXPERTS, None)  # The experts rename their keys themselves.
+    # The experts double the end of their keys themselves.
+    keys = {old: new.replace(ROUTED, ".experts.") for old, new in keys.items()}
+    keys = {old: new for old, new in keys.items() if old != new}
     layer.sharded_state_dict_keys_map = (layer.sharded_state_dict_keys_map if engine else {}) | keys
     return spec
 

@@ -58,8 +58,8 @@ FAULTS = {
 def _record(trainer, workspace):
     """Keep the first logits of the last stage, and each stage's copy of a tied embedding."""
     seen = {"bytes_read": sum(_READS)}
-    chunks = trainer.learner.chunks
-    if chunks[-1].post_process:
+    chunks = getattr(trainer.learner, "chunks", [])
+    if chunks and chunks[-1].post_process:
 
         def keep(_module, _inputs, output):
             seen.setdefault("logits", output[0].detach().clone())

@@ -38,7 +38,7 @@ def samples(data, length=64, pools=None):
     """Decode every sample of an epoch, as what it reads and what it learns."""
     found = []
     for batch in Batches(pools or data.training, size=1, length=length, seed=0).once():
-        inputs, labels, positions = (array[0] for array in batch)
+        inputs, labels, positions = (array[0] for array in batch[:3])
         starts = np.flatnonzero(positions == 0)[1:]
         for read, learned in zip(np.split(inputs, starts), np.split(labels, starts), strict=True):
             texts = (read[read != 0], learned[learned != IGNORED])

@@ -25,6 +25,7 @@ from megaferry.training.events import Finished, Follower, Note, Step
 from megaferry.training.launch.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
 from tiny import SIGMOID_EXPERTS, has_experts, hf_model, save_tiny
+from tiny_vision import VISION, hf_vision_model, save_tiny_vision
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"]
 TEMPLATE = (
@@ -124,6 +125,8 @@ class Workbench:
         self.chats = write_lines(folder / "chats.jsonl", rows)
 
     def _source(self, model):
+        if model in VISION:
+            return save_tiny_vision(self.folder / "models" / model, model)
         family, changes = MODELS.get(model, (model, {}))
         folder = save_tiny(self.folder / "models" / model, family, **changes)
         tiny_tokenizer().save_pretrained(folder)
@@ -146,8 +149,9 @@ class Workbench:
             folder = self.folder / "runs" / name
             split = [case.settings.get(f"parallel.{kind}", 1) for kind in ("tp", "pp", "cp")]
             replicas = {"parallel.dp": ranks // (split[0] * split[1] * split[2])}
+            is_fsdp = case.settings.get("train.backend") == "fsdp2"
             self.jobs[name] = prepare(
-                self.checkpoint(case.model),
+                (self.source if is_fsdp else self.checkpoint)(case.model),
                 self.profile(replicas | case.settings),
                 output=folder / "trained",
                 workspace=folder / "work",
@@ -215,7 +219,7 @@ class Workbench:
         return adapted
 
     def transformers_model(self, model):
-        return hf_model(self.source(model))
+        return (hf_vision_model if model in VISION else hf_model)(self.source(model))
 
 
 def importing_tests(*, on_gpu=False):
@@ -232,7 +236,7 @@ def batches_of(job, pools=None):
 def summed_loss(model, batch):
     """Run each sample of each pack on its own, so that none can attend to another."""
     inputs, labels = [], []
-    for tokens, targets, positions in zip(*map(torch.from_numpy, batch), strict=True):
+    for tokens, targets, positions in zip(*map(torch.from_numpy, batch[:3]), strict=True):
         starts = (positions == 0).nonzero().flatten()[1:].tolist()
         inputs += tokens.tensor_split(starts)
         labels += targets.tensor_split(starts)
@@ -242,9 +246,17 @@ def summed_loss(model, batch):
     return torch.nn.functional.cross_entropy(logits.mT, targets, reduction="sum")
 
 
-def plain_loop(model, job):
-    """Train with transformers and AdamW alone, on a job's batches. Return the losses."""
-    train, batches = job.profile.train, batches_of(job)
+def mean_loss(model, batch):
+    return summed_loss(model, batch) / batch.learned
+
+
+def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None):
+    """Train with transformers and AdamW alone, on a job's batches. Return the losses.
+
+    `norms` gets those of the gradients.
+    """
+    train, batches = job.profile.train, batches or batches_of(job)
+    norms = [] if norms is None else norms
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     decayed = {name for name, p in trained.items() if p.dim() > 1 and not name.endswith("bias")}
     groups = [
@@ -263,12 +275,12 @@ def plain_loop(model, job):
     losses = []
     for step in range(1, train.steps + 1):
         schedule.step()
-        batch = batches.at(step)
-        loss = summed_loss(model.train(), batch) / batch.learned
+        loss = loss_of(model.train(), batches.at(step))
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained.values(), train.clip_grad)
+        norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), train.clip_grad).item())
         optimizer.step()
-        optimizer.zero_grad()
+        # A weight that a step does not reach has a gradient of zero, and so keeps its momentum.
+        optimizer.zero_grad(set_to_none=False)
         losses.append(loss.item())
     return losses
 

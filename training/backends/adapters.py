@@ -119,9 +119,15 @@ def initial_a(name: str, inputs: int, rank: int, seed: int) -> Array:
     return generator.uniform(-bound, bound, (rank, inputs)).astype(np.float32)
 
 
-def peft_config(names: Collection[str], profile: Profile, *, transposed: bool) -> dict[str, Any]:
-    """Return the arguments of peft's `LoraConfig` for the chosen modules."""
+def peft_config(
+    names: Collection[str], profile: Profile, *, transposed: bool, exact: bool = False
+) -> dict[str, Any]:
+    """Return the arguments of peft's `LoraConfig` for the chosen modules.
+
+    It names them in full if it is to be `exact`, since a tower has modules whose names end alike.
+    """
     lora = profile.lora
+    ends = lora.targets or {name.rpartition(".")[2] for name in names}
     return {
         "task_type": "CAUSAL_LM",
         "r": lora.rank,
@@ -130,7 +136,7 @@ def peft_config(names: Collection[str], profile: Profile, *, transposed: bool) -
         "bias": "none",
         "use_dora": profile.train.recipe == "dora",
         "fan_in_fan_out": transposed,
-        "target_modules": sorted(lora.targets or {name.rpartition(".")[2] for name in names}),
+        "target_modules": sorted(names if exact else ends),
     }
 
 

@@ -4,7 +4,7 @@
 # pyright: reportUnknownMemberType=false
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -38,9 +38,18 @@ class Learner(ABC):
         """Return the mean loss over all the items of these batches."""
         totals = Totals(self.objective)
         with torch.no_grad(), self._at_rest():
-            for batch in batches:
+            for batch in self.fetching(batches):
                 self._score(batch, totals)
         return totals.over_ranks()[0]
+
+    def fetching(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Yield batches, each once the reading of the next has begun."""
+        held: list[Any] = []
+        for batch in batches:
+            self._fetch(batch)
+            yield from held
+            held = [batch]
+        yield from held
 
     def save(self, progress: Progress) -> None:
         """Save an iteration, or start to. It appears under its name only when it is complete."""
@@ -58,6 +67,10 @@ class Learner(ABC):
     @abstractmethod
     def finish_saving(self, *, wait: bool = True) -> None:
         """Raise the error of a save in the background, after waiting for it or if it has ended."""
+
+    @abstractmethod
+    def _fetch(self, batch: Any) -> None:
+        """Begin to read what this rank needs of a batch."""
 
     @abstractmethod
     def _update(self, rate: float) -> float:

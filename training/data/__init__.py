@@ -3,6 +3,7 @@
 - `sources`: all that `data.*` names, prepared before any rank starts
 - `reading`: from files to texts and chats
 - `tokenizing`: from those to tokens, and which of them are learned
+- `images`: a chat's pictures, from their files to the tower's inputs
 - `documents`: the tokens on disk, in the `cache`
 - `packing`: their places in sequences, which ranks read as `batches`
 - `preview`: what all that comes to, for people

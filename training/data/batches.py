@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from ...bridge.tensors import Array
+from .images.table import Stored, table_of, within
 from .packing import Sequences
 
 #: The label of a place that does not count in the loss, as in transformers.
@@ -40,6 +41,16 @@ class Pool(BaseModel):
         return sum(part.count for part in self.parts)
 
 
+class Placed(NamedTuple):
+    """An image in a batch: its sequence, the span of its tokens, and their rows and columns."""
+
+    row: int
+    start: int
+    stop: int
+    grid: tuple[int, int]
+    stored: Stored
+
+
 class Batch(NamedTuple):
     """Sequences, as arrays of `[sequences, length]`.
 
@@ -47,11 +58,19 @@ class Batch(NamedTuple):
         inputs: The tokens.
         labels: The token that follows each, or `IGNORED`.
         positions: Each token's place in its sample. Padding counts on from the last sample.
+        images: In the order of their tokens.
     """
 
     inputs: Array
     labels: Array
     positions: Array
+    images: Sequence[Placed] = ()
+
+    def part(self, rows: slice) -> "Batch":
+        """Return some of its sequences."""
+        chosen = range(len(self.inputs))[rows]
+        images = [i._replace(row=i.row - chosen.start) for i in self.images if i.row in chosen]
+        return Batch(self.inputs[rows], self.labels[rows], self.positions[rows], images)
 
     @property
     def learned(self) -> int:
@@ -94,12 +113,13 @@ class Batches:
         shape = (self._size, self._length)
         positions = np.tile(np.arange(self._length), (self._size, 1))
         batch = Batch(np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), positions)
+        images: list[Placed] = []
         for row, (pool, index) in enumerate(chosen):
             for reader in self._readers[pool]:
                 if 0 <= index < reader.part.count:
-                    reader.read(index, Batch(*(array[row] for array in batch)))
+                    images += reader.read(index, batch, row)
                 index -= reader.part.count
-        return batch
+        return batch._replace(images=images)
 
 
 class _Reader:
@@ -108,9 +128,12 @@ class _Reader:
         self._tokens, self._learned = documents.tokens(), documents.learned()
         self._spans: Array = np.load(folder / "spans.npy", mmap_mode="r")
         self._bounds: Array = np.load(folder / "bounds.npy", mmap_mode="r")
+        self._folder, self._images = documents.folder, table_of(documents.folder)
 
-    def read(self, index: int, out: Batch) -> None:
-        index, place = index + self.part.first, 0
+    def read(self, index: int, batch: Batch, row: int) -> list[Placed]:
+        """Fill a row, and return its images."""
+        index, place, images = index + self.part.first, 0, list[Placed]()
+        out = Batch(batch.inputs[row], batch.labels[row], batch.positions[row])
         for start, size in self._spans[self._bounds[index] : self._bounds[index + 1]].tolist():
             filled, following = slice(place, place + size), slice(start + 1, start + size + 1)
             out.inputs[filled] = self._tokens[start : start + size]
@@ -118,7 +141,14 @@ class _Reader:
             if self._learned is not None:
                 out.labels[filled][~self._learned[following]] = IGNORED
             out.positions[place:] = np.arange(len(out.positions) - place)
+            for number in within(self._images, start, start + size):
+                first, stop, *grid = self._images[["start", "stop", "height", "width"]][
+                    number
+                ].item()
+                span = (first - start + place, stop - start + place)
+                images.append(Placed(row, *span, (*grid,), Stored(self._folder, number)))
             place += size
+        return images
 
 
 def _blend(weights: Sequence[float]) -> tuple[list[int], list[int], list[int]]:

@@ -41,10 +41,16 @@ def using_cache() -> Generator[None]:
         yield
 
 
-def cached[T: BaseModel](kind: type[T], inputs: object, build: Callable[[Path], T]) -> T:
+def cached[T: BaseModel](
+    kind: type[T],
+    inputs: object,
+    build: Callable[[Path], T],
+    is_current: Callable[[Path], bool] = lambda _: True,
+) -> T:
     """Return the entry for some inputs, after building it if there is none or it is damaged.
 
     `build` gets a folder that holds what an earlier attempt with the same inputs has left.
+    `is_current` tells of an entry whether the other files that it names are still the same.
     """
     folder = cache_folder() / key(FORMAT, kind.__name__, inputs)[:32]
     built = unfinished(folder)
@@ -53,7 +59,7 @@ def cached[T: BaseModel](kind: type[T], inputs: object, build: Callable[[Path], 
         if is_there and (damaged := owned.damaged_files(folder)):
             _log.warning("%s, so it is prepared again", owned.describe_damage(damaged))
             is_there = False
-        if not is_there:
+        if not (is_there and is_current(folder)):
             built.mkdir(exist_ok=True)
             try:
                 entry = build(built).model_copy(update={"folder": folder})

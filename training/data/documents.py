@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice, pairwise
 from pathlib import Path
@@ -17,11 +17,13 @@ from ...bridge.tensors import Array
 from ...common.atomic import write_file
 from ...common.checksums import Crc, is_intact, signed
 from ...common.errors import InputError, listed
+from ...common.fingerprints import key
 from ...common.text import counted, printable
+from .images import table
 
-_TOKENS, _LEARNED, _PLACES, _FOLLOWS, _ENDS, _DATED = _FILES = (
+_TOKENS, _LEARNED, _PLACES, _FOLLOWS, _ENDS, _DATED, *_ = _FILES = (
     *("tokens.bin", "learned.bin", "places.txt", "follows.bin"),
-    *("ends.bin", "dated.txt"),
+    *("ends.bin", "dated.txt", table.TABLE, table.STORE),
 )
 _PROGRESS = "progress.json"
 _SECONDS_BETWEEN_SAVES = 2.0
@@ -44,6 +46,7 @@ class Documents(BaseModel):
         stops: The tokens that end what is learned of a chat.
         warnings: What the user should know of the rows.
         is_dated: Whether the template has written a date into them.
+        images: How many images they hold.
         digest: The same for the same tokens, wherever and in whichever format they were found.
             Where they are dated it is that of the chats, and so the same on any day.
     """
@@ -62,6 +65,7 @@ class Documents(BaseModel):
     stops: list[int] = []
     warnings: list[str] = []
     is_dated: bool = False
+    images: int = 0
     digest: str
 
     def offsets(self) -> Array:
@@ -166,6 +170,7 @@ class Block(NamedTuple):
         places: Where each came from.
         dated: The chats, if their tokens depend on the day.
         follows: For chats, a byte for each document: whether it is of the same row as the last.
+        images: Their entries in the table of images.
     """
 
     tokens: bytes
@@ -175,6 +180,7 @@ class Block(NamedTuple):
     dated: bytes
     tally: Tally
     follows: bytes = b""
+    images: Sequence[tuple[tuple[int, ...], bytes]] = ()
 
 
 class _Progress(BaseModel):
@@ -215,6 +221,7 @@ class Writer:
             _ENDS: (block.ends + written[_TOKENS].size // 4).astype(np.int64).tobytes(),
             _DATED: block.dated,
             _FOLLOWS: block.follows,
+            **table.appended(block.images, written[_TOKENS].size // 4, written[table.STORE].size),
         }
         for name, content in contents.items():
             self._files[name].write(content)
@@ -240,6 +247,10 @@ class Writer:
             raise BadRows(tally.problems)
         self._flush()
         self._write_offsets(1 + sizes[_ENDS] // 8)
+        digest, images = self._digest(sizes), table.table_of(self._folder)
+        if len(images):
+            columns = (np.ascontiguousarray(images[name]) for name in table.DEFINING)
+            digest = key(digest, [hashlib.sha256(column).hexdigest() for column in columns])
         documents = Documents(
             folder=self._folder,
             token_file=Path(_TOKENS),
@@ -252,7 +263,8 @@ class Writer:
             stops=sorted(tally.stops),
             warnings=[*tally.warnings()],
             is_dated=bool(sizes[_DATED]),
-            digest=self._digest(sizes),
+            images=len(images),
+            digest=digest,
         )
         for name in (_PROGRESS, _ENDS, _DATED):
             (self._folder / name).unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ...bridge.tensors import Array
 from .documents import Documents
+from .images.table import table_of
 
 _CHATS_AT_ONCE = 4096
 
@@ -62,10 +63,11 @@ def pack(
     starts, sizes = offsets[:-1], np.diff(offsets) - 1
     kept, cut = sizes > 0, np.zeros(len(sizes), bool)
     if documents.are_chats:
-        cut, sizes = sizes > length, np.minimum(sizes, length)
+        whole, sizes = sizes, _without_half_images(documents, starts, np.minimum(sizes, length))
+        kept, cut = sizes > 0, sizes < whole
         if cut.any() and (learned := documents.learned()) is not None:
             for chat in np.flatnonzero(cut):
-                kept[chat] = learned[starts[chat] + 1 : starts[chat] + 1 + length].any()
+                kept[chat] = learned[starts[chat] + 1 : starts[chat] + 1 + sizes[chat]].any()
     starts, sizes = starts[kept], sizes[kept]
 
     def arranged(chosen: Array | slice) -> tuple[Array, Array]:
@@ -99,6 +101,16 @@ def pack(
         held_out=held_out,
         held_rows=held_rows,
     )
+
+
+def _without_half_images(documents: Documents, starts: Array, sizes: Array) -> Array:
+    """End each document before an image within which it would end."""
+    images = table_of(documents.folder)
+    owners = np.searchsorted(starts, images["start"], side="right") - 1
+    ends = (starts + sizes)[owners]
+    is_cut = (images["start"] < ends) & (ends < images["stop"])
+    sizes[owners[is_cut]] = (images["start"] - starts[owners])[is_cut]
+    return sizes
 
 
 def _splits_by_row(

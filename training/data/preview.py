@@ -1,7 +1,7 @@
 """What prepared data comes to, for people: its first samples, its lengths and its duplicates."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,18 @@ import numpy as np
 from pydantic import BaseModel
 
 from ...bridge.tensors import Array
-from .batches import Part, Pool
+from ...common.text import counted
+from .batches import Part
+from .images.table import Stored, table_of, within
 from .sources import Prepared, parts_of
+
+
+class ShownImage(BaseModel):
+    """An image of a sample: its file's name if it has one, and the span of its tokens."""
+
+    name: str | None = None
+    start: int
+    tokens: int
 
 
 class Shown(BaseModel):
@@ -23,6 +33,8 @@ class Shown(BaseModel):
         tokens: How many it has.
         left_out: How many more it has, which `train.seq_len` cuts away.
         not_shown: How many of them are not in `parts`.
+        images: Those that it is trained with.
+        compact: Where it has any, `parts` with a few words in the place of each one's tokens.
     """
 
     source: str
@@ -30,12 +42,14 @@ class Shown(BaseModel):
     tokens: int
     left_out: int = 0
     not_shown: int = 0
+    images: list[ShownImage] = []
+    compact: list[tuple[str, bool]] = []
 
 
 class _Samples:
     """The documents that a part holds, in the order of their files."""
 
-    def __init__(self, part: Part, length: int) -> None:
+    def __init__(self, part: Part) -> None:
         self.documents, folder = part.sequences.documents, part.sequences.folder
         bounds = np.load(folder / "bounds.npy", mmap_mode="r")
         spans = np.load(folder / "spans.npy", mmap_mode="r")
@@ -44,10 +58,14 @@ class _Samples:
         self.indexes: Array = np.unique(np.searchsorted(offsets, self.spans[:, 0], "right") - 1)
         self.starts: Array = offsets[self.indexes]
         self.whole: Array = offsets[self.indexes + 1] - self.starts
-        #: A sequence also reads the token that its last place predicts.
-        self.sizes: Array = (
-            np.minimum(self.whole, length + 1) if self.documents.are_chats else self.whole
-        )
+        self.sizes = self.whole
+        if self.documents.are_chats:
+            # A sequence also reads the token that its last place predicts.
+            self.sizes = self.spans[np.argsort(self.spans[:, 0]), 1] + 1
+
+    def images(self, place: int) -> range:
+        start = int(self.starts[place])
+        return within(table_of(self.documents.folder), start, start + int(self.sizes[place]) - 1)
 
     def learned(self) -> int:
         if (mask := self.documents.learned()) is None:
@@ -55,19 +73,19 @@ class _Samples:
         return int(sum(mask[s + 1 : s + 1 + n].sum() for s, n in self.spans.tolist()))
 
     def digests(self) -> Iterator[tuple[bytes, int]]:
-        tokens = self.documents.tokens()
+        tokens, table = self.documents.tokens(), table_of(self.documents.folder)
         for index, start, size in zip(self.indexes, self.starts, self.whole, strict=True):
             ids = np.asarray(tokens[start : start + size], np.uint32)
-            yield hashlib.blake2b(ids.data, digest_size=12).digest(), int(index)
+            found = hashlib.blake2b(ids.data, digest_size=12)
+            found.update(table["crc"][within(table, start, start + size)].tobytes())
+            yield found.digest(), int(index)
 
 
-def first_samples(
-    data: Prepared, tokenizer: Any, length: int, count: int, most_tokens: int
-) -> list[Shown]:
+def first_samples(data: Prepared, tokenizer: Any, count: int, most_tokens: int) -> list[Shown]:
     """Decode the first samples that are trained on, each up to so many tokens."""
     found = (
         _shown(samples, place, tokenizer, most_tokens)
-        for samples in (_Samples(part, length) for part in parts_of(data.training))
+        for samples in (_Samples(part) for part in parts_of(data.training))
         for place in range(len(samples.indexes))
     )
     return [*islice(found, count)]
@@ -75,24 +93,40 @@ def first_samples(
 
 def _shown(samples: _Samples, place: int, tokenizer: Any, most_tokens: int) -> Shown:
     documents, start, size = samples.documents, samples.starts[place], int(samples.sizes[place])
-    shown = slice(start, start + min(size, most_tokens))
-    ids, mask = documents.tokens()[shown].tolist(), documents.learned()
-    learned = np.ones(len(ids), bool) if mask is None else np.array(mask[shown])
+    table, images = table_of(documents.folder), list[ShownImage]()
+    for number in samples.images(place):
+        path, (first, stop) = Stored(documents.folder, number).path, table[number].item()[:2]
+        images.append(ShownImage(name=path and path.name, start=first - start, tokens=stop - first))
+    ids, mask = documents.tokens()[start : start + size], documents.learned()
+    learned = np.ones(size, bool) if mask is None else np.array(mask[start : start + size])
     learned[0] = False
-    cuts = [0, *(np.flatnonzero(np.diff(learned)) + 1).tolist(), len(ids)]
+    compact: list[tuple[str, bool]] = []
+    for before, image in pairwise([ShownImage(start=0, tokens=0), *images, None] if images else ()):
+        assert before
+        text = slice(before.start + before.tokens, image.start if image else size)
+        compact += _runs(ids[text][:most_tokens], learned[text][:most_tokens], tokenizer)
+        if image:
+            compact.append(
+                (f"[{image.name or 'an image'}: {counted(image.tokens, 'token')}]", False)
+            )
+    return Shown(
+        source=_brief(documents.place_of(int(samples.indexes[place]))),
+        parts=_runs(ids[:most_tokens], learned[:most_tokens], tokenizer),
+        tokens=size,
+        left_out=int(samples.whole[place]) - size,
+        not_shown=max(0, size - most_tokens - sum(image.tokens for image in images)),
+        images=images,
+        compact=compact,
+    )
+
+
+def _runs(tokens: Array, learned: Array, tokenizer: Any) -> list[tuple[str, bool]]:
+    ids: list[int] = tokens.tolist()
+    cuts = [0, *(np.flatnonzero(np.diff(learned)) + 1).tolist(), len(ids)] if ids else []
     # Each from the start, because a token's text may depend on what stands before it.
     text = _decoded(ids, tokenizer)
     ends = [len(_decoded(ids[:cut], tokenizer)) for cut in cuts]
-    return Shown(
-        source=_brief(documents.place_of(int(samples.indexes[place]))),
-        parts=[
-            (text[a:b], bool(learned[cut]))
-            for (a, b), cut in zip(pairwise(ends), cuts, strict=False)
-        ],
-        tokens=size,
-        left_out=int(samples.whole[place]) - size,
-        not_shown=size - len(ids),
-    )
+    return [(text[a:b], bool(learned[c])) for (a, b), c in zip(pairwise(ends), cuts, strict=False)]
 
 
 def _decoded(ids: list[int], tokenizer: Any) -> str:
@@ -108,7 +142,7 @@ def _brief(place: str) -> str:
 def figures(data: Prepared, length: int) -> dict[str, Any]:
     """Count what is trained on."""
     parts = parts_of(data.training)
-    found = [_Samples(part, length) for part in parts]
+    found = [_Samples(part) for part in parts]
     whole, sizes = (
         np.concatenate([getattr(s, name) for s in found]) for name in ("whole", "sizes")
     )
@@ -132,16 +166,16 @@ def figures(data: Prepared, length: int) -> dict[str, Any]:
     }
 
 
-def duplicates(data: Prepared, length: int) -> dict[str, Any]:
+def duplicates(data: Prepared) -> dict[str, Any]:
     """Count the validation samples that are trained on too, and name the first pair."""
     held_out: dict[bytes, list[tuple[_Samples, int]]] = {}
-    for samples in _all(data.validation, length):
+    for samples in map(_Samples, parts_of(data.validation)):
         for found, index in samples.digests():
             held_out.setdefault(found, []).append((samples, index))
     total, count, first = sum(map(len, held_out.values())), 0, None
     shared = {part.sequences.folder for part in parts_of(data.validation) if part.first}
     for part in parts_of(data.training) if held_out else ():
-        samples = _Samples(part, length)
+        samples = _Samples(part)
         for found, index in samples.digests():
             # `data.validation_fraction` may cut through one long text, which is no duplicate.
             own = (samples.documents.folder, index) if part.sequences.folder in shared else None
@@ -152,7 +186,3 @@ def duplicates(data: Prepared, length: int) -> dict[str, Any]:
                 pair = ((samples, index), same[0])
                 first = first or [_brief(s.documents.place_of(i)) for s, i in pair]
     return {"samples": total, "duplicates": count, "first_duplicate": first}
-
-
-def _all(pools: Sequence[Pool], length: int) -> Iterator[_Samples]:
-    return (_Samples(part, length) for part in parts_of(pools))

@@ -23,6 +23,8 @@ from .batches import Part, Pool
 from .cache import cached, using_cache
 from .corpus import default_text
 from .documents import BadRows, Block, Documents, Tally, Writer
+from .images.reading import SUFFIXES, Finder
+from .images.table import are_unchanged
 from .packing import Sequences, pack
 from .reading.files import Files
 from .reading.folders import files_of, is_hub
@@ -30,6 +32,7 @@ from .reading.forms import Form
 from .reading.hub import HubDataset
 from .reading.indexed import describe_indexed
 from .tokenizing.encoder import Encoder, Options
+from .tokenizing.images import ImageEncoder
 from .tokenizing.workers import Source, tokenize
 from .vocabulary import Vocabulary
 
@@ -49,9 +52,11 @@ class Counts(BaseModel):
     cut: int
     empty: int
     split: int = 0
+    images: int = 0
 
     def __str__(self) -> str:
         counts = {"sample": self.samples, "token": self.tokens, "sequence": self.sequences}
+        counts |= {"image": self.images} if self.images else {}
         held = ", ".join(counted(count, noun) for noun, count in counts.items())
         more = {"cut to train.seq_len": self.cut, "left out with nothing to learn": self.empty}
         more["split into several samples, since the template rewrites earlier turns"] = self.split
@@ -88,6 +93,13 @@ class Prepared(BaseModel):
         """List the cache's entries that it reads."""
         read = [part.sequences for part in parts_of([*self.training, *self.validation])]
         return sorted({entry.folder for each in read for entry in (each, each.documents)})
+
+    @property
+    def has_images(self) -> bool:
+        """Whether there are any, to train on or to validate on."""
+        return any(
+            p.sequences.documents.images for p in parts_of([*self.training, *self.validation])
+        )
 
     def stop_tokens(self) -> list[int]:
         """List the tokens with which the model learns to end an answer."""
@@ -171,12 +183,15 @@ class _Sources:
     def __init__(self, profile: Profile, words: Vocabulary) -> None:
         self._profile, self._words, data = profile, words, profile.data
         self.options = Options(
-            Form.of(profile),
+            Form.of(profile, sees=words.sees),
             masks=profile.train.recipe != "pretrain",
             stops=tuple(words.stop_tokens),
             arguments=data.template_arguments,
             may_drop=data.may_drop,
             day=(data.date or date.today()) if words.asks_for_date else None,
+            finder=Finder(
+                data.image_root and data.image_root.expanduser().absolute(), data.fetch_images
+            ),
         )
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -210,12 +225,16 @@ class _Sources:
             cut=sum(p.cut for p in packed),
             empty=sum(p.empty for p in packed),
             split=sum(p.documents.split for p in packed),
+            images=sum(p.documents.images for p in packed),
         )
         long = counts.cut + counts.empty - sum(p.documents.empty for p in packed)
         if not counts.sequences:
+            longest = max(np.diff(found.offsets()).max(initial=0) for found in read)
+            smaller = ", or make images smaller with data.image_options" * bool(counts.images)
             raise InputError(
                 f"{name} has nothing to learn from, in {counted(counts.empty, 'sample')}",
-                f"No answer begins within train.seq_len={length} tokens. Raise that."
+                f"No answer begins within train.seq_len={length} tokens, and the longest sample "
+                f"has {longest:,}. Raise that{smaller}."
                 if long
                 else "A text needs two tokens, and a chat an assistant's answer that is not empty "
                 "and has neither the weight 0 nor the label false.",
@@ -245,10 +264,11 @@ class _Sources:
                 f"{source} {_are(listing.left_out)} not trained on ({_first(listing.left_out)}); "
                 "data.validation takes such files"
             )
-        if listing.unread:
+        pictures = SUFFIXES if self._words.sees else ()
+        if unread := [path for path in listing.unread if path.suffix.lower() not in pictures]:
             self.warnings.append(
-                f"{counted(len(listing.unread), 'path')} in {source} {_are(listing.unread)} not "
-                f"read ({_first(listing.unread)}); to train on one, name it in data.path, "
+                f"{counted(len(unread), 'path')} in {source} {_are(unread)} not "
+                f"read ({_first(unread)}); to train on one, name it in data.path, "
                 "in a format of docs/data.md"
             )
         found: list[Documents] = []
@@ -266,7 +286,7 @@ class _Sources:
 
     def _cached(self, rows: object, build: Callable[[Path], Documents]) -> Documents:
         words = (self._words.digest, self._words.chooses_class)
-        return cached(Documents, (rows, words, asdict(self.options), _code()), build)
+        return cached(Documents, (rows, words, asdict(self.options), _code()), build, are_unchanged)
 
     def _default(self, text: str, folder: Path) -> Documents:
         if tokenizer := self._words.tokenizer:
@@ -281,12 +301,17 @@ class _Sources:
             return writer.finish()
 
     def _tokenized(self, rows: Source, source: Path, folder: Path) -> Documents:
-        if not (tokenizer := self._words.tokenizer):
+        words, images = self._words, None
+        if not (tokenizer := words.tokenizer):
             raise InputError(
                 f"the model has no tokenizer to read {source} with",
                 "Add one to its folder, or give tokens as Megatron's .bin and .idx.",
             )
-        return tokenize(rows, Encoder(tokenizer, self.options), folder, source.name)
+        if words.sees:
+            images = ImageEncoder(words.image_token, words.load_processor, self.options.finder)
+        found = tokenize(rows, Encoder(tokenizer, self.options, images), folder, source.name)
+        digest = key(found.digest, words.processor_digest) if found.images else found.digest
+        return found.model_copy(update={"digest": digest})
 
     def _pack(self, documents: Documents, name: str, *, validates: bool) -> Sequences:
         self._words.check_fits(documents.largest_token, name)
@@ -352,6 +377,8 @@ def data_problems(profile: Profile) -> Iterator[str]:
         yield f"data.weights has {len(data.weights)} entries, and data.path {len(data.path)}"
     if data.chat_template and not data.chat_template.expanduser().is_file():
         yield f"data.chat_template: {data.chat_template} is not a file"
+    if data.image_root and not data.image_root.expanduser().is_dir():
+        yield f"data.image_root: {data.image_root} is not a directory"
     named = data.columns.model_dump(exclude_none=True).keys()
     if (
         len([form for form in ({"text"}, {"messages"}, {"prompt", "completion"}) if form & named])

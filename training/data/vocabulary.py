@@ -4,7 +4,8 @@ import hashlib
 import json
 import shlex
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -12,10 +13,14 @@ from typing import Any, cast
 from ...bridge.formats.files import parse_json
 from ...bridge.hf import hub
 from ...bridge.hf.source import config_bytes
+from ...bridge.vision.config import TEXT
+from ...bridge.vision.families import vision_family_of
 from ...common import limits
 from ...common.errors import InputError
+from ...common.fingerprints import key
 from ...profiles.settings import Profile
 from .corpus import load_tokenizer
+from .images import processor
 
 _GENERATION = "generation_config.json"
 _TEMPLATES = ("chat_template.", "additional_chat_templates/")
@@ -29,11 +34,16 @@ class Vocabulary:
         size: The rows of its embeddings.
         added: The tokens whose embeddings start afresh.
         digest: Changes with the tokenizer's files.
+        sees: Whether it takes images, and has a processor for them.
     """
 
     def __init__(self, assets: Mapping[str, bytes], size: int, profile: Profile) -> None:
         self.assets, self.size = assets, size
         self.added: list[int] = []
+        is_whole = vision_family_of(self._entries(hub.CONFIG)) and not profile.convert.text_only
+        self.sees = bool(is_whole) and processor.has_processor(assets)
+        if profile.data.image_options:
+            self._change_processor(profile.data.image_options)
         if profile.train.add_tokens or profile.data.chat_template:
             self._change(profile)
         files = (content for name, content in sorted(self.assets.items()) if name != hub.CONFIG)
@@ -42,11 +52,36 @@ class Vocabulary:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer, or `None` if the model has none. Loading it takes seconds."""
+        with self._on_disk() as folder:
+            tokenizer = load_tokenizer(folder)
+        # A processor reads this file, and a tokenizer does not.
+        if tokenizer and self.sees and "chat_template.jinja" not in self.assets:
+            stated = self._entries("chat_template.json").get("chat_template")
+            tokenizer.chat_template = stated or tokenizer.chat_template
+        return tokenizer
+
+    def load_processor(self) -> processor.Processor:
+        """Load the processor of a model that `sees`."""
+        with self._on_disk() as folder:
+            return processor.Processor(folder)
+
+    @cached_property
+    def image_token(self) -> int:
+        """The token that gets an image's features, in a model that `sees`."""
+        return transformers_config(self._entries(hub.CONFIG)).image_token_id
+
+    @property
+    def processor_digest(self) -> str:
+        """Changes with how images are processed."""
+        return key([self._entries(name) for name in processor.FILES])
+
+    @contextmanager
+    def _on_disk(self) -> Generator[Path]:
         with tempfile.TemporaryDirectory(prefix="tokenizer-") as folder:
             for name, content in self.assets.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
-            return load_tokenizer(Path(folder))
+            yield Path(folder)
 
     @property
     def chooses_class(self) -> list[Any]:
@@ -64,7 +99,7 @@ class Vocabulary:
     def stop_tokens(self) -> list[int]:
         """The tokens at which transformers stops generating with this model."""
         stated = self._entries(_GENERATION if _GENERATION in self.assets else hub.CONFIG)
-        stops: Any = stated.get("eos_token_id")
+        stops: Any = stated.get("eos_token_id", stated.get(TEXT, {}).get("eos_token_id"))
         listed = cast("list[Any]", stops) if isinstance(stops, list) else [stops]
         return [token for token in listed if type(token) is int]
 
@@ -101,6 +136,22 @@ class Vocabulary:
     def _entries(self, name: str) -> dict[str, Any]:
         return parse_json(self.assets.get(name, b"{}"), Path(name))
 
+    def _change_processor(self, options: Mapping[str, Any]) -> None:
+        if not self.sees:
+            raise InputError("data.image_options needs a model that takes images", "Leave it out.")
+        known = {*self.load_processor().own.image_processor.valid_kwargs.__annotations__}
+        for name in options.keys() - known:
+            raise InputError(
+                f"this model's image processor has no setting {name}",
+                f"In data.image_options, choose among {', '.join(sorted(known))}.",
+            )
+        alone, joint = map(self._entries, processor.FILES)
+        if "image_processor" in joint:
+            joint["image_processor"] |= options
+            self.assets = {**self.assets, processor.FILES[1]: config_bytes(joint)}
+        if alone:
+            self.assets = {**self.assets, processor.FILES[0]: config_bytes(alone | {**options})}
+
     def _change(self, profile: Profile) -> None:
         if not (tokenizer := self.tokenizer):
             raise InputError(
@@ -122,8 +173,24 @@ class Vocabulary:
         self.added = sorted({*tokenizer.convert_tokens_to_ids(new), *range(self.size, needed)})
         if needed > self.size:
             self.size = needed
-            files[hub.CONFIG] = config_bytes(self._entries(hub.CONFIG) | {"vocab_size": needed})
+            config = self._entries(hub.CONFIG)
+            for holder in (config.get(TEXT, config), *[config] * ("vocab_size" in config)):
+                holder["vocab_size"] = needed
+            files[hub.CONFIG] = config_bytes(config)
         self.assets = kept | files
+
+
+def transformers_config(entries: Mapping[str, Any]) -> Any:
+    """Have transformers read a `config.json`."""
+    from transformers import AutoConfig
+
+    try:
+        return cast("Any", AutoConfig).for_model(**entries)
+    except Exception as error:  # Its validators raise their own.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"transformers cannot read {hub.CONFIG}: {reason:.200}", "Give a model that it knows."
+        ) from error
 
 
 def _read_template(path: Path) -> str:

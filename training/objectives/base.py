@@ -4,7 +4,7 @@
 # pyright: reportUnknownMemberType=false
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -89,6 +89,9 @@ class Objective[B](ABC):
     @abstractmethod
     def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
         """Say how fast a step was that took this long."""
+
+    def fetch(self, batch: B, parts: Iterable[slice]) -> None:  # noqa: B027
+        """Begin to read what `fields` will need for some rows, beside whatever runs now."""
 
     def count(self, batch: B) -> int | None:
         """Count a global batch's items, if that needs no model. A pipeline has to know first."""

@@ -3,14 +3,16 @@
 # torch is loosely typed here.
 # pyright: reportUnknownMemberType=false
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import groupby
 from typing import Any, override
 
 import torch
 
 from ...common.device import on_device
-from ..data.batches import IGNORED, Batch, Batches
+from ..data.batches import IGNORED, Batch, Batches, Placed
+from ..data.images.loader import Loader, Request
 from ..job import Job
 from .base import Loss, Objective, TokenLosses, weighted
 
@@ -24,6 +26,7 @@ class NextToken(Objective[Batch]):
         self.batches = read(data.training)
         self.held_out = read(data.validation) if data.validation else None
         self._tokens = train.global_batch * train.seq_len
+        self.images = Loader(job.assets)
 
     @override
     def rows(self, batch: Batch) -> int:
@@ -35,7 +38,15 @@ class NextToken(Objective[Batch]):
 
     @override
     def fields(self, batch: Batch, rows: slice) -> Mapping[str, Any]:
-        return on_device({name: torch.from_numpy(a[rows]) for name, a in batch._asdict().items()})
+        part, names = batch.part(rows), ("inputs", "labels", "positions")
+        fields: dict[str, Any] = {name: torch.from_numpy(getattr(part, name)) for name in names}
+        if part.images:
+            fields["images"] = self.images.take(_by_sample(part))
+        return on_device(fields)
+
+    @override
+    def fetch(self, batch: Batch, parts: Iterable[slice]) -> None:
+        self.images.start(filter(None, (_by_sample(batch.part(rows)) for rows in parts)))
 
     @override
     def loss(self, output: TokenLosses, fields: Mapping[str, Any], rows: int) -> Loss:
@@ -47,3 +58,10 @@ class NextToken(Objective[Batch]):
     def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
         tokens = self._tokens / seconds
         return {"tokens_per_s": tokens, "flops_per_s": tokens * flops_per_token}
+
+
+def _by_sample(batch: Batch) -> Request:
+    def sample_of(image: Placed) -> tuple[int, int]:
+        return image.row, image.start - batch.positions[image.row, image.start]
+
+    return tuple(tuple(i.stored for i in own) for _, own in groupby(batch.images, sample_of))

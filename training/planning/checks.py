@@ -3,13 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from ...bridge.architecture import Architecture
+from ...bridge.hf.config import HFConfig
 from ...bridge.megatron.layouts import Layout
 from ...common.errors import InputError, listed
 from ...common.extensions import has_engine
 from ...profiles.section import Needs
 from ...profiles.settings import Profile, idle_settings
 from ..data.sources import data_problems
-from .layout import choose_layout, gpus_per_node, is_sequence_parallel, layout_problems, micro_batch
+from .layout import (
+    choose_layout,
+    gpus_per_node,
+    is_sequence_parallel,
+    layout_problems,
+    micro_batch,
+    stage_ends,
+)
 from .overrides import override_problems
 
 
@@ -58,6 +66,20 @@ def check_training(model: Architecture, profile: Profile) -> Layout:
     if problems:
         raise InputError(listed("bad training settings", problems), "Change them with --set.")
     return layout
+
+
+def check_stages(config: HFConfig, profile: Profile) -> None:
+    """Refuse a first pipeline stage without all the layers to which images add features."""
+    if not (config.vision and (needed := config.vision.deepstack)):
+        return
+    model = config.architecture
+    layout = choose_layout(model, with_defaults(model, profile))
+    first, _ = stage_ends(model, profile, layout) or (model.num_layers // layout.pp, 0)
+    if (held := first // profile.parallel.vp) < needed:
+        raise InputError(
+            f"images reach the first {needed} layers, and the first pipeline stage has {held}",
+            "Raise parallel.first_stage_layers, or lower parallel.pp or parallel.vp.",
+        )
 
 
 def _against_engine(profile: Profile) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """What `train` would learn, from a model's config and tokenizer alone."""
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from ...bridge.convert.exporting import find_target
 from ...bridge.formats.files import parse_json
@@ -13,7 +13,7 @@ from ...profiles.settings import Profile
 from ..data import preview
 from ..data.cache import using_cache
 from ..data.sources import data_problems, prepare_data
-from ..data.vocabulary import Vocabulary
+from ..data.vocabulary import Vocabulary, transformers_config
 from .checks import with_seq_len
 
 # A book is cut here, which is more than any model's sequence and than anybody reads.
@@ -28,12 +28,12 @@ def inspect_data(model: str, profile: Profile, show: int) -> dict[str, Any]:
     if problems := [*data_problems(profile)]:
         raise InputError(listed("bad data settings", problems), "Change them with --set.")
     assets = _assets(model, profile)
-    config = _text_config(assets)
+    config = transformers_config(parse_json(assets[hub.CONFIG], Path(hub.CONFIG))).get_text_config()
     profile = with_seq_len(profile, getattr(config, "max_position_embeddings", None))
     words, length = Vocabulary(assets, config.vocab_size, profile), profile.train.seq_len
     data = prepare_data(profile, words)
-    samples = preview.first_samples(data, words.tokenizer, length, show, _MOST_SHOWN_TOKENS)
-    held_out, warnings = preview.duplicates(data, length), [*data.warnings]
+    samples = preview.first_samples(data, words.tokenizer, show, _MOST_SHOWN_TOKENS)
+    held_out, warnings = preview.duplicates(data), [*data.warnings]
     if pair := held_out["first_duplicate"]:
         verb = "is" if held_out["duplicates"] == 1 else "are"
         warnings.append(
@@ -65,16 +65,3 @@ def _assets(model: str, profile: Profile) -> dict[str, bytes]:
         return dict(find_target(open_checkpoint(path), None, profile.convert).assets)
     hub.download(location := hub.locate(model), weights=False)
     return hub.read_assets(location.folder)
-
-
-def _text_config(assets: dict[str, bytes]) -> Any:
-    from transformers import AutoConfig
-
-    entries = parse_json(assets[hub.CONFIG], Path(hub.CONFIG))
-    try:
-        return cast("Any", AutoConfig).for_model(**entries).get_text_config()
-    except Exception as error:  # Its validators raise their own.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"transformers cannot read {hub.CONFIG}: {reason:.200}", "Give a model that it knows."
-        ) from error

@@ -10,7 +10,6 @@ from typing import Any
 
 import peft
 import torch
-import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -20,7 +19,7 @@ from ...bridge.plan import View
 from ...bridge.tensors import read
 from ...training.backends.adapters import WEIGHTS
 from ..evidence import FailedCase, Findings, Location, within
-from ..models.pretrained import config_of, runs_own_code
+from ..models.pretrained import auto_class, config_of, runs_own_code
 from ..subject import Subject
 
 # In roundings of a weight's type: one of the base, one of the sum, and DoRA's scaling of both.
@@ -77,7 +76,7 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
     )
     config, trusted = config_of(subject, source.location.folder), runs_own_code(subject)
     with torch.device("meta"):
-        hollow = transformers.AutoModelForCausalLM.from_config(
+        hollow = auto_class(subject, config).from_config(
             config, dtype=torch.float32, trust_remote_code=trusted
         )
     for module in hollow.modules():

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,7 +10,7 @@ from ...bridge.megatron.weights import extra_state_keys
 from ...bridge.tensors import TensorInfo
 from .. import schemas
 from ..evidence import Findings, judged
-from ..subject import RECONVERT, Subject, place_of
+from ..subject import RECONVERT, Subject
 
 
 def check(subject: Subject) -> Findings:
@@ -36,9 +35,8 @@ def check(subject: Subject) -> Findings:
         notes.append(
             f"Megatron's default loader will miss {len(lacking)} items, such as {lacking[0]}"
         )
-    place = partial(place_of, halves=source.config.architecture.halves)
     cases = [
-        subject.case("coverage", f"{name} {problem}", RECONVERT, location=place(name))
+        subject.case("coverage", f"{name} {problem}", RECONVERT, location=subject.place_of(name))
         for name, problem in problems.items()
     ]
     metrics = {"violations": len(cases), "tensors": len(source.store.tensors)}

@@ -8,7 +8,7 @@ from ...bridge.boxes import point, whole
 from ...bridge.formats.files import DamagedError
 from ...bridge.tensors import bits, blocks, read
 from ..evidence import Findings, judged
-from ..subject import Subject, place_of
+from ..subject import Subject
 
 # A value is not finite if all the bits of its exponent are set.
 _EXPONENT = {"float64": 0x7FF << 52, "float32": 0xFF << 23, "float16": 0x7C00, "bfloat16": 0x7F80}
@@ -35,7 +35,7 @@ def check(subject: Subject) -> Findings:
             "finite",
             f"{key} has {count:,} values that are NaN or infinite",
             "If the source has them too, go back to an earlier version of the model.",
-            location=place_of(key, layer),
+            location=subject.place_of(key, layer),
         )
         for (key, layer), count in counts.items()
         if count

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ...common.device import device
-from ...training.backends.fsdp2.building import model_of
+from ...training.backends.fsdp2.building import is_text_only, model_of
 from ...training.backends.fsdp2.causal import CausalLM
 from ...training.backends.fsdp2.exporting import WEIGHTS, export_dtype, gathered
 from ...training.backends.fsdp2.learner import first_loss
@@ -80,6 +80,6 @@ def _reloaded(job: Job, exported: Path) -> nn.Module:
 def _with_adapter(job: Job, adapter: Path) -> nn.Module:
     import peft
 
-    model = CausalLM.from_pretrained(job.checkpoint)
+    model = CausalLM.from_pretrained(job.checkpoint, text_only=is_text_only(job))
     model.model = cast("Any", peft.PeftModel).from_pretrained(model.model, adapter)
     return model

@@ -17,12 +17,13 @@ from ...bridge.model.live import stream_live
 from ...bridge.plan import Plan
 from ..evidence import Findings, judged, skipped, within
 from ..models import memory
+from ..models.image_probe import image_probes
 from ..models.megatron_model import open_megatron_model
 from ..models.probes import make_probes
 from ..models.reference import open_reference
 from ..models.routing import Routing
 from ..models.trace import FLOOR, IN_FP64, MARGIN, Expectation
-from ..subject import RECONVERT, Subject, place_of, weight_behind
+from ..subject import RECONVERT, Subject, weight_behind
 
 _TOKENS = 48
 # Gradients pass through the model twice, so their cap is wider than that of activations.
@@ -43,7 +44,9 @@ def check(subject: Subject) -> Findings:
     if needed > available:
         sizes = f"{needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB are available"
         return skipped("gradients", f"a backward pass needs {sizes}", for_now=True)
-    batch = Expectation([make_probes(subject)[0][0].shortened(_TOKENS)])
+    # One image brings a gradient to the tower, and its words one to all the rest.
+    seen, _ = image_probes(subject, most=1)
+    batch = Expectation(seen or [make_probes(subject)[0][0].shortened(_TOKENS)])
     plan, figures, is_noise = _compare(subject, batch, torch.float32)
     notes: list[str] = []
     if is_noise and not all(within(*pair) for pair in figures.values()) and 2 * needed <= available:
@@ -60,7 +63,7 @@ def check(subject: Subject) -> Findings:
         f"(relative error {error:.2g}, limit {limit:.2g})",
         "If the logits gate failed too, fix that first: it names where the fault begins.",
         RECONVERT,
-        location=place_of(weight.key, weight.layer) if weight else None,
+        location=subject.place_of(weight.key, weight.layer) if weight else None,
     )
     metrics = {
         "relative_error": error,
@@ -76,7 +79,7 @@ def _compare(
 ) -> tuple[Plan, dict[str, tuple[float, float]], bool]:
     """Return the plan, each gradient's error and limit, and whether rounding explains them all."""
     expected, names = _reference_gradients(subject, batch, dtype)
-    plan = subject.source.config.plan(names)
+    plan = subject.source.config.plan(names, loaded=True)
     largest = max(_rms(found.gradient) for found in expected.values())
 
     figures: dict[str, tuple[float, float]] = {}
@@ -105,8 +108,7 @@ def _reference_gradients(
     """Return each weight's gradient with its noise, and the names of all the model's tensors."""
     with open_reference(subject, dtype) as reference:
         model = reference.model
-        is_wrapper = any("language_model." in name for name in model.state_dict())
-        rename = LANGUAGE.own_name if is_wrapper else str
+        rename = LANGUAGE.own_name if subject.source.config.text_only else str
         weights = {new: p for name, p in model.named_parameters() if (new := rename(name))}
         names = dict.fromkeys(filter(None, map(rename, model.state_dict())))
         model.requires_grad_(True)

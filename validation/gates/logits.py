@@ -9,6 +9,7 @@ from torch.nn.functional import cosine_similarity
 
 from ..evidence import FailedCase, Figure, Findings, LayerError, Location, judged, within
 from ..models import memory
+from ..models.image_probe import image_probes
 from ..models.megatron_model import open_megatron_model
 from ..models.pretrained import stand_in
 from ..models.probes import FAR, Probe, by_length, make_probes
@@ -137,7 +138,8 @@ def check(
     """
     probes, unexercised = make_probes(subject)
     far_apart = subject.source.config.architecture.long_rope is not None
-    grouped, dtype = by_length(probes, far_apart=far_apart), torch.float32
+    seen, unseen = image_probes(subject)
+    grouped, dtype = by_length(probes, far_apart=far_apart) + [seen] * len(seen), torch.float32
     with torch.no_grad():
         batches, comparison = _compare(subject, grouped, dtype)
         if comparison.is_noise and not all(within(e.error, e.limit) for e in comparison.errors):
@@ -146,12 +148,15 @@ def check(
         if bf16:
             metrics |= _bf16_drift(subject, batches)
 
-    order = list(batches[0].trace.streams)
+    if subject.vision:
+        metrics["images"] = sum(len(probe.images.each) for probe in seen if probe.images)
+    # The probe with images has the most taps.
+    order = list(batches[-1].trace.streams)
     diverging = sorted(comparison.diverging(), key=lambda found: order.index(found[0]))
     if not diverging and not within(metrics["max_abs_diff"], limits["max_abs_diff"]):
         diverging = [(OUTPUT, f"difference {metrics['max_abs_diff']:.2g}")]
     cases = [_case(subject, name, *diverging[0], earlier)] if diverging else []
-    notes = [f"not exercised: {what}" for what in unexercised]
+    notes = [f"not exercised: {what}" for what in unexercised + unseen]
     if kind := stand_in(subject):
         notes.append(
             f"transformers ran the model as {kind}, and not with the code that came with it"
@@ -163,7 +168,11 @@ def check(
     if subject.checkpoint.is_legacy:
         notes.append("the legacy format was read by megaferry, not by Megatron's loader")
     findings = judged(name, cases, metrics, limits, notes)
-    return findings + Findings(layer_errors=comparison.errors if name == "logits" or cases else [])
+    errors = comparison.errors if name == "logits" or cases else []
+    warnings = [
+        f"the vision tower did not run: there were no {what}" for what in unseen if not seen
+    ]
+    return findings + Findings(layer_errors=errors, warnings=warnings)
 
 
 def _compare(

@@ -12,6 +12,7 @@ from ...training.launch.launcher import launch
 from ...training.planning.layout import NoLayoutFits, layout_to_check
 from ..evidence import Command, Findings, Location, judged, now, skipped, within
 from ..models import memory, sharded
+from ..models.image_probe import image_probes
 from ..models.probes import make_probes
 from ..models.reference import open_reference
 from ..models.trace import OUTPUT, Expectation
@@ -35,6 +36,7 @@ def check(subject: Subject) -> Findings:
 
     probe = make_probes(subject)[0][0]
     unit = 2 * layout.cp * layout.tp
+    (probe,) = image_probes(subject, most=2, tail=len(probe.ids) + unit)[0] or [probe]
     expected = Expectation([probe.shortened(len(probe.ids) // unit * unit)])
     with torch.no_grad(), open_reference(subject) as reference:
         reference.run_with_noise_baseline(expected)
@@ -60,6 +62,7 @@ def check(subject: Subject) -> Findings:
     ]
     worst = float(torch.tensor(list(differences.values()), dtype=torch.float64).max())
     metrics = {"max_abs_diff": worst, **asdict(layout)}
+    metrics |= {"images": len(probe.images.each)} if probe.images else {}
     command = Command(
         name="parallel", command=ended.command, exit_code=0, timestamp=now(), log_excerpt=log
     )

@@ -16,7 +16,7 @@ from ...bridge.plan import View
 from ...bridge.tensors import DTYPES, PRECISIONS, TensorInfo, bits, blocks, read
 from ..causes import confirmed_cause
 from ..evidence import FailedCase, Findings, Location, judged
-from ..subject import RECONVERT, Subject, place_of, weight_behind
+from ..subject import RECONVERT, Subject, weight_behind
 
 _GATE = "round_trip"
 _MOST_EXPLAINED = 12
@@ -53,7 +53,9 @@ def check(subject: Subject) -> Findings:
         weight = weight_behind(plan, absent[0])
         symptom = f"{len(absent)} tensors cannot be read back, first {absent[0]}"
         cases.append(
-            subject.case(_GATE, symptom, RECONVERT, location=place_of(weight.key, weight.layer))
+            subject.case(
+                _GATE, symptom, RECONVERT, location=subject.place_of(weight.key, weight.layer)
+            )
         )
     metrics = {
         "differing_tensors": len(differing) + len(absent),
@@ -92,7 +94,7 @@ def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
 def _case(subject: Subject, found: _Difference) -> FailedCase:
     plan = subject.source.plan
     weight = weight_behind(plan, found.name, found.first) if found.name in plan.hf_shapes else None
-    location = place_of(weight.key, weight.layer) if weight else Location(tensor=found.name)
+    location = subject.place_of(weight.key, weight.layer) if weight else Location(tensor=found.name)
     if found.damage:
         return subject.case(
             _GATE,
@@ -119,5 +121,7 @@ def _second_keys(subject: Subject) -> list[FailedCase]:
     except DamagedError as damage:
         keys = [damage.tensor or ""]
     symptom = "{} does not hold the same weight as its other key"
-    place = partial(place_of, halves=subject.source.config.architecture.halves)
-    return [subject.case(_GATE, symptom.format(k), RECONVERT, location=place(k)) for k in keys]
+    return [
+        subject.case(_GATE, symptom.format(k), RECONVERT, location=subject.place_of(k))
+        for k in keys
+    ]

@@ -7,7 +7,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -17,16 +17,19 @@ from torch import Tensor, nn
 from ...bridge.architecture import Architecture
 from ...bridge.kinds.experts import Experts
 from ...bridge.model.build import build_chunks, layers_of, single_rank, transformer_config
+from ...bridge.model.images import Image, Images
 from ...bridge.model.live import fill_from_store
 from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.model.packs import Positions
-from ...bridge.plan import Plan
+from ...bridge.plan import Plan, misfit
 from ...bridge.tensors import PRECISIONS
+from ...bridge.vision.config import Vision
 from ...common.device import device
 from ...common.errors import InputError
 from ...common.extensions import engine_problem
 from ..subject import Subject
 from . import memory
+from .image_taps import watch_megatron
 from .on_demand import Fill, load_on_demand
 from .probes import Probe
 from .routing import Routing
@@ -36,8 +39,8 @@ from .trace import EMBEDDING, FINAL_NORM, OUTPUT, Expectation, Tap, Trace
 class MegatronModel:
     """Runs the checkpoint."""
 
-    def __init__(self, model: Any, architecture: Architecture) -> None:
-        self.model, self._architecture = model, architecture
+    def __init__(self, model: Any, architecture: Architecture, vision: Vision | None) -> None:
+        self.model, self._architecture, self._vision = model, architecture, vision
 
     def logits(self, probes: list[Probe]) -> Tensor:
         """Run a batch."""
@@ -50,7 +53,7 @@ class MegatronModel:
                 elif isinstance(module, Positions):
                     hooks.enter_context(module.register_forward_hook(lambda *_: positions))
             # A mask would replace the causal one.
-            return self.model(ids, positions, attention_mask=None)
+            return self.model(ids, positions, attention_mask=None, **images_of(probes[0]))
 
     def run_beside(self, expected: Expectation, routing: Routing) -> tuple[Tensor, Trace]:
         """Run the reference's batch, settling near-ties between experts as the reference did."""
@@ -77,11 +80,16 @@ class MegatronModel:
         def after(tap: Tap, _module: nn.Module, _args: Any, output: Any) -> None:
             keep(tap, output[0] if isinstance(output, tuple) else output)
 
-        yield self.model.embedding.register_forward_hook(partial(after, EMBEDDING))
+        if self._vision and expected.probes[0].images:
+            yield from watch_megatron(self.model, self._vision, trace)
+        yield self.model.decoder.register_forward_pre_hook(
+            lambda _, __, kwargs: keep(EMBEDDING, kwargs["hidden_states"]), with_kwargs=True
+        )
         for number, kind, layer in layers_of(self.model, self._architecture):
             tap = Tap(number, kind.module)
             if kind.module == "mlp" or self._architecture.hybrid_layer_pattern:
-                yield layer.register_forward_hook(partial(after, tap))
+                # Before the hook that adds deepstack features.
+                yield layer.register_forward_hook(partial(after, tap), prepend=True)
             else:
                 run = partial(after_mixer, tap, layer._forward_attention)
                 yield patch.object(layer, "_forward_attention", run)
@@ -89,6 +97,14 @@ class MegatronModel:
                 inputs = expected.trace.experts[number][0]
                 yield layer.mlp.register_forward_hook(partial(_try_experts, trace, number, inputs))
         yield before(self.model.output_layer, FINAL_NORM)
+
+
+def images_of(probe: Probe) -> dict[str, Any]:
+    """Return the argument by which Megatron's model gets a probe's images, if it has any."""
+    if not probe.images:
+        return {}
+    placed = [Image(0, *place, inputs.copy) for *place, inputs in probe.images.each]  # pyright: ignore[reportArgumentType]
+    return {"images": Images(probe.ids[None], probe.positions[None], placed)}
 
 
 def _at(positions: Tensor, module: Any, _args: Any, output: Any) -> Any:
@@ -115,6 +131,11 @@ def fillable(subject: Subject, chunks: Sequence[nn.Module]) -> tuple[list[Any], 
     if lacking := [key for key in plan.megatron if key not in found.tensors]:
         problem = found.problems.get(lacking[0], "is missing or misshapen")
         raise InputError(f"{lacking[0]} {problem}", "See the coverage and config gates.")
+    towers = (chunk.tower for chunk in chunks if hasattr(chunk, "tower"))
+    for key, weight in (pair for tower in towers for pair in cast("Any", tower).weights()):
+        held = found.tensors.get(key)
+        if problem := misfit(held.info, tuple(weight.shape)) if held else "is missing":
+            raise InputError(f"{key} {problem}", "Check that the tower's weights and config agree.")
     if checkpoint.is_legacy:
         # Megatron would run these files' pickles, and loads them only at the layout they have.
         slices = sharded_tensors(chunks)
@@ -153,13 +174,14 @@ def open_megatron_model(
         streams = memory.must_stream(subject, dtype)
         # Host memory that is never written to costs nothing, so a streamed model is built there.
         config = config_for(subject, dtype, **({"use_cpu_initialization": True} if streams else {}))
-        (model,) = build_chunks(subject.model, config, on=torch.device("cpu") if streams else None)
+        place = torch.device("cpu") if streams else None
+        (model,) = build_chunks(subject.model, config, on=place, vision=subject.vision)
         slices, fill = fillable(subject, [model])
         if streams:
             load_on_demand(model, slices, fill)
         else:
             fill(slices)
-        megatron = MegatronModel(model.eval(), subject.model)
+        megatron = MegatronModel(model.eval(), subject.model, subject.vision)
         try:
             yield megatron
         finally:

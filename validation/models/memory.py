@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from math import prod
 from pathlib import Path
 
 import psutil
@@ -33,7 +34,9 @@ def available(subject: Subject) -> int:
 
 def needed(subject: Subject, bytes_per_parameter: int) -> int:
     """Return the bytes that a kind of pass needs with the model held whole."""
-    return bytes_per_parameter * count_parameters(subject.source.config.architecture)
+    plan = subject.source.plan
+    tower = sum(prod(plan.megatron[key]) for key in plan.tower_keys)
+    return bytes_per_parameter * (count_parameters(subject.source.config.architecture) + tower)
 
 
 def must_stream(subject: Subject, dtype: torch.dtype = torch.float32) -> bool:

@@ -14,6 +14,7 @@ type Fill = Callable[[Sequence[Any]], None]
 def load_on_demand(model: Any, slices: Sequence[Any], fill: Fill) -> None:
     """Arrange the loading of a model that was built in host memory."""
     resident = [m for name, m in model.decoder.named_children() if name.startswith("final_")]
+    resident += [model.tower] if hasattr(model, "tower") else []
     ends = [model.embedding, model.output_layer]
     # A tied head uses the embedding's weight.
     tied = model.share_embeddings_and_output_weights

@@ -19,6 +19,7 @@ from ...bridge.formats.quantized import BlockFP8
 from ...bridge.hf import hub
 from ...bridge.hf.source import WRAPPERS
 from ...bridge.tensors import PRECISIONS
+from ...bridge.vision.config import TEXT, TOWER
 from ...common.device import device
 from ...common.errors import InputError
 from ..subject import Subject
@@ -32,12 +33,19 @@ class ReferenceFailure(InputError):
 
 def runs_own_code(subject: Subject) -> bool:
     """Tell whether the reference is the code that came with the model."""
-    return subject.profile.verify.trust_remote_code and "auto_map" in subject.source.config.entries
+    config = subject.source.config
+    # Images go through transformers' own tower, so its wrapper is the one to be compared with.
+    return (
+        subject.profile.verify.trust_remote_code
+        and "auto_map" in config.entries
+        and not config.vision
+    )
 
 
 def stand_in(subject: Subject) -> str | None:
     """Return the type of model as which transformers runs one that it has no class for."""
-    return None if runs_own_code(subject) else subject.source.config.family.runs_as
+    config = subject.source.config
+    return None if runs_own_code(subject) or config.vision else config.family.runs_as
 
 
 def config_of(subject: Subject, folder: Path) -> Any:
@@ -69,12 +77,15 @@ def load(subject: Subject, dtype: torch.dtype, scratch: Path) -> Any:
         options["key_mapping"] = {WRAPPERS: ""}
     try:
         config = config_of(subject, folder)
-        model: Any = _auto_class(subject, config).from_pretrained(
+        model: Any = auto_class(subject, config).from_pretrained(
             folder,
             config=config,
             dtype=stored,
             device_map="auto" if "max_memory" in options else {"": device()},
-            attn_implementation="eager",
+            # A tower's scores would fill the memory, and both sides have the same tower.
+            attn_implementation={"": "eager", TEXT: "eager", TOWER: "sdpa"}
+            if source.config.vision
+            else "eager",
             experts_implementation="eager",
             trust_remote_code=runs_own_code(subject),
             **options,
@@ -86,8 +97,10 @@ def load(subject: Subject, dtype: torch.dtype, scratch: Path) -> Any:
     return model.eval()
 
 
-def _auto_class(subject: Subject, config: Any) -> Any:
+def auto_class(subject: Subject, config: Any) -> Any:
+    """Return what loads the source."""
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or runs_own_code(subject)
+    is_causal &= not subject.source.config.vision
     return (
         transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     )
@@ -102,7 +115,7 @@ def _failure(subject: Subject, error: Exception) -> ReferenceFailure:
         )
     return ReferenceFailure(
         f"transformers cannot load {name} as the reference: {error}",
-        "Check that the model loads with AutoModelForCausalLM.",
+        "Check that it loads with AutoModelForCausalLM, or AutoModelForImageTextToText.",
     )
 
 

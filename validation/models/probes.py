@@ -2,11 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...bridge.architecture import Architecture
+from ...bridge.formats.files import read_json
+from ...bridge.hf import hub
 from ...training.data.corpus import default_text, load_tokenizer
 from ..subject import Subject
 
@@ -15,17 +18,30 @@ _PAST = 16
 FAR = "far positions"
 
 
+class ProbeImages(NamedTuple):
+    """A probe's images, as each side takes them.
+
+    Attributes:
+        arguments: For transformers: all that its processor makes of the probe, and of a copy.
+        each: For Megatron: each image's span and grid, and what is made of it alone.
+    """
+
+    arguments: dict[str, Tensor]
+    each: list[tuple[int, int, tuple[int, int], dict[str, Tensor]]]
+
+
 @dataclass(frozen=True)
 class Probe:
-    """One sequence: its tokens, and the position of each."""
+    """One sequence: its tokens, the position of each, and any images among them."""
 
     name: str
     ids: Tensor
     positions: Tensor
+    images: ProbeImages | None = None
 
     def shortened(self, length: int) -> "Probe":
         """Return its start."""
-        return Probe(self.name, self.ids[:length], self.positions[:length])
+        return Probe(self.name, self.ids[:length], self.positions[:length], self.images)
 
 
 def make_probes(subject: Subject) -> tuple[list[Probe], list[str]]:
@@ -45,8 +61,8 @@ def make_probes(subject: Subject) -> tuple[list[Probe], list[str]]:
             )
 
     # transformers gives the padding token no gradient, and Megatron does.
-    padding = subject.source.config.entries.get("pad_token_id")
-    usable = torch.tensor([i for i in range(model.vocab_size) if i not in (padding, 0)])
+    avoided = {subject.source.config.text.get("pad_token_id"), 0, *_media_tokens(subject)}
+    usable = torch.tensor([i for i in range(model.vocab_size) if i not in avoided])
 
     def random(count: int) -> Tensor:
         return usable[torch.randint(len(usable), (count,), generator=generator)]
@@ -68,6 +84,13 @@ def make_probes(subject: Subject) -> tuple[list[Probe], list[str]]:
         spread = torch.cat([torch.tensor([0]), inner, torch.tensor([limit - 1])])
         probes.append(Probe(FAR, random(length), spread))
     return probes, unexercised
+
+
+def _media_tokens(subject: Subject) -> list[int]:
+    """List those that a wrapper may replace, though it is given no image."""
+    stated = read_json(subject.source.location.folder / hub.CONFIG)
+    names = ("image_token_id", "image_token_index", "video_token_id", "audio_token_id")
+    return [stated[name] for name in names if type(stated.get(name)) is int]
 
 
 def _thresholds(model: Architecture) -> dict[int, str]:

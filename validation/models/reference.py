@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ...common.device import device
 from ..subject import Subject
 from . import memory
+from .image_taps import watch_reference
 from .pretrained import load
 from .probes import Probe
 from .trace import (
@@ -27,10 +28,8 @@ from .trace import (
     Expectation,
     Tap,
     largest_difference,
-    relative_error,
+    nudged,
 )
-
-_ROUNDING = torch.finfo(torch.float32).eps
 
 
 class _WideSoftmax(TorchFunctionMode):
@@ -45,7 +44,7 @@ class Reference:
     """Runs the source."""
 
     def __init__(self, model: Any, subject: Subject) -> None:
-        self.model = model
+        self.model, self._vision = model, subject.source.config.vision
         self._model = subject.source.config.architecture
         self._decoder = model.get_decoder()
         lists = (m for m in self._decoder.modules() if isinstance(m, nn.ModuleList))
@@ -66,11 +65,13 @@ class Reference:
         if self.model.config.model_type.startswith("llama4"):
             # It would move the ids to where its embedding is, which is nowhere while on disk.
             given = {"inputs_embeds": self.model.get_input_embeddings()(ids)}
+        given |= {"attention_mask": mask}
+        if images := probes[0].images:  # transformers makes the positions by itself.
+            given = _with_images(images.arguments, ids.shape[1], self.model.dtype) | given
+        else:
+            given["position_ids"] = positions
         with _WideSoftmax() if self.model.dtype == torch.float64 else nullcontext():
-            output = self.model(
-                **given, position_ids=positions, attention_mask=mask, use_cache=False
-            )
-        return output.logits
+            return self.model(**given, use_cache=False).logits
 
     def run_with_noise_baseline(self, expected: Expectation) -> Tensor:
         """Run each probe beside a copy whose inputs are off by one rounding. Return all logits.
@@ -82,15 +83,18 @@ class Reference:
             for handle in self._watch(expected):
                 hooks.enter_context(handle)
             logits = self.logits(expected.probes * 2)
-        _keep(expected, OUTPUT, logits)
+        expected.keep(OUTPUT, logits)
         expected.logit_noise = largest_difference(*logits.detach().chunk(2)).cpu()
         return logits
 
     def _watch(self, expected: Expectation) -> Generator[Any]:
         def before(module: nn.Module, tap: Tap) -> Any:
-            return module.register_forward_pre_hook(lambda _, args: _keep(expected, tap, args[0]))
+            return module.register_forward_pre_hook(lambda _, args: expected.keep(tap, args[0]))
 
-        yield self._layers[0].register_forward_pre_hook(lambda _, a: (_nudged(a[0]), *a[1:]))
+        has_images = bool(expected.probes[0].images)
+        if self._vision and has_images:
+            yield from watch_reference(self.model, self._layers, self._vision, expected)
+        yield self._layers[0].register_forward_pre_hook(lambda _, a: (nudged(a[0]), *a[1:]))
         yield before(self._layers[0], EMBEDDING)
         for module in self._decoder.modules():
             if type(module).__name__.endswith("RotaryEmbedding"):
@@ -100,13 +104,15 @@ class Reference:
             for mixer in mixers:
                 yield from self._watch_mixer(expected, layer, Tap(number, mixer.module))
             yield layer.register_forward_hook(
-                lambda _, __, output, tap=Tap(number, last.module): _keep(expected, tap, output)  # noqa: B008
+                lambda _, __, output, tap=Tap(number, last.module): expected.keep(tap, output)  # noqa: B008
             )
             for name, module in layer.named_modules():
                 if name.rpartition(".")[2] == "indexer":
                     yield module.register_forward_hook(partial(_on_indexer, expected, number))
                 elif name.rpartition(".")[2] != "experts":
                     continue
+                elif self._model.image_ffn_hidden_size and (has_images or "vision" in name):
+                    continue  # Each of its two sets of experts gets only some of the tokens.
                 elif type(module).__name__ == "Llama4TextExperts":
                     watch = partial(_on_dense_router, expected, number, module)
                     yield layer.get_submodule(
@@ -119,38 +125,38 @@ class Reference:
     def _watch_mixer(self, expected: Expectation, layer: Any, tap: Tap) -> Generator[Any]:
         if not self._model.parallel_block:
             after = getattr(layer, self._after_mixer)
-            yield after.register_forward_pre_hook(lambda _, args: _keep(expected, tap, args[0]))
+            yield after.register_forward_pre_hook(lambda _, args: expected.keep(tap, args[0]))
             return
         # Such a layer never forms that stream.
         inputs: list[Tensor] = []
         attention = next(m for m in layer.children() if type(m).__name__.endswith("Attention"))
         yield layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
         yield attention.register_forward_hook(
-            lambda _, __, output: _keep(expected, tap, inputs.pop() + output[0])
+            lambda _, __, output: expected.keep(tap, inputs.pop() + output[0])
         )
 
 
-def _keep(expected: Expectation, tap: Tap, output: Any) -> None:
-    stream = output[0] if isinstance(output, tuple) else output
-    plain, noisy = stream.detach().chunk(2)
-    expected.trace.streams[tap] = plain.to("cpu", copy=True)
-    expected.noise[tap] = relative_error(noisy, plain).cpu()
-
-
-def _nudged(batch: Tensor) -> Tensor:
-    signs = torch.randint(2, batch.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    signs[: len(batch) // 2] = 0
-    return batch * (1 + _ROUNDING * signs.to(batch.device))
+def _with_images(
+    arguments: dict[str, Tensor], length: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    return {
+        name: (value[:, :length] if name.endswith("token_type_ids") else value).to(
+            device(), dtype if value.is_floating_point() else None
+        )
+        for name, value in arguments.items()
+        if name != "input_ids"
+    }
 
 
 def _nudge_positions(_module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    def nudged(positions: Tensor) -> Tensor:
+    def moved(positions: Tensor) -> Tensor:
         # Positions on three axes have the batch second.
-        return _nudged(positions.float().movedim(-2, 0)).movedim(0, -2)
+        each = positions.float().movedim(-2, 0)
+        return nudged(each.expand(len(args[0]), *each.shape[1:])).movedim(0, -2)
 
     if "position_ids" in kwargs:
-        return args, kwargs | {"position_ids": nudged(kwargs["position_ids"])}
-    return (args[0], nudged(args[1]), *args[2:]), kwargs
+        return args, kwargs | {"position_ids": moved(kwargs["position_ids"])}
+    return (args[0], moved(args[1]), *args[2:]), kwargs
 
 
 def _on_indexer(expected: Expectation, layer: int, _module: Any, _args: Any, keys: Tensor) -> Any:

@@ -24,7 +24,7 @@ from ...common.device import device
 from ...profiles.settings import Profile
 from ...training.launch.process import as_rank
 from ..subject import Subject
-from .megatron_model import config_for, fillable
+from .megatron_model import config_for, fillable, images_of
 from .routing import Routing
 from .trace import OUTPUT, Expectation, largest_difference
 
@@ -64,11 +64,14 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
     )
     config = config_for(subject, torch.float32)
     # Transformer Engine's attention has no context parallelism in fp32.
-    (chunk,) = build_chunks(model, config, fused_attention=layout.cp > 1, parallel_output=False)
+    (probe,), trace = expected.probes, expected.trace
+    vision = subject.vision if probe.images else None
+    (chunk,) = build_chunks(
+        model, config, fused_attention=layout.cp > 1, vision=vision, parallel_output=False
+    )
     slices, fill = fillable(subject, [chunk])
     fill(slices)
 
-    (probe,), trace = expected.probes, expected.trace
     own = own_positions(len(probe.ids), layout.cp, parallel_state.get_context_parallel_rank())
     routed = own.chunk(layout.tp)[chunk.tp_group.rank()] if config.sequence_parallel else own
     trace.routes = {layer: routes[:, routed] for layer, routes in trace.routes.items()}
@@ -81,7 +84,7 @@ def _compare(job: _Job, workspace: Path, rank: int) -> None:
 
     def forward(_batches: Iterator[None], stage: Any) -> tuple[Tensor, Any]:
         ids, positions = (values[None, own].to(device()) for values in (probe.ids, probe.positions))
-        return stage(ids, positions, attention_mask=None), report
+        return stage(ids, positions, attention_mask=None, **images_of(probe)), report
 
     with Routing().following(chunk.eval(), model, expected):
         get_forward_backward_func()(

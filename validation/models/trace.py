@@ -19,14 +19,18 @@ CAP, FAR_CAP = 2e-4, 5e-2
 IN_FP64 = "compared in fp64, because this model's rounding in fp32 is above the cap"
 
 
+_WORDS = {"self_attention": "attention", "mlp": "MLP", "vision": "vision tower"}
+_WORDS |= {"deepstack": "deepstack features"}
+
+
 class Tap(NamedTuple):
-    """The residual stream just after one module."""
+    """The residual stream just after one module, or something by which images enter it."""
 
     layer: int | None
     module: str
 
     def __str__(self) -> str:
-        part = {"self_attention": "attention", "mlp": "MLP"}.get(self.module, self.module)
+        part = _WORDS.get(self.module, self.module)
         part = part.replace("_layernorm", " norm").replace("_", " ")
         return f"the {part}" if self.layer is None else f"the {part} of layer {self.layer}"
 
@@ -34,6 +38,9 @@ class Tap(NamedTuple):
 EMBEDDING = Tap(None, "embedding")
 FINAL_NORM = Tap(None, "final_layernorm")
 OUTPUT = Tap(None, "output_layer")
+POSITIONS = Tap(None, "positions")
+#: The modules of taps that only images have, in a layer.
+MASK, DEEPSTACK = "attention_mask", "deepstack"
 
 
 @dataclass
@@ -69,6 +76,12 @@ class Expectation:
     noise: dict[Tap, Tensor] = field(default_factory=dict[Tap, Tensor])
     logit_noise: Tensor = field(default_factory=lambda: torch.empty(0))
 
+    def keep(self, tap: Tap, output: Tensor | tuple[Tensor, ...]) -> None:
+        """Note what the reference has at a tap, for the probes and then for their noisy copies."""
+        plain, noisy = (output[0] if isinstance(output, tuple) else output).detach().chunk(2)
+        self.trace.streams[tap] = plain.to("cpu", copy=True)
+        self.noise[tap] = relative_error(noisy, plain).cpu()
+
     def before(self, tap: Tap) -> Tap:
         """Return the tap at which the input of a tap's module was taken."""
         taps = [*self.noise]
@@ -85,6 +98,13 @@ class Expectation:
     def _bounded(self, noise: Tensor, scale: Tensor | float) -> Tensor:
         caps = torch.tensor([FAR_CAP if probe.name == FAR else CAP for probe in self.probes])
         return torch.minimum(MARGIN * noise + FLOOR * scale, caps * scale)
+
+
+def nudged(batch: Tensor) -> Tensor:
+    """Put the second half of a batch off by one rounding."""
+    signs = torch.randint(2, batch.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+    signs[: len(batch) // 2] = 0
+    return batch * (1 + torch.finfo(torch.float32).eps * signs.to(batch.device))
 
 
 def relative_error(found: Tensor, expected: Tensor) -> Tensor:

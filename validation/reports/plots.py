@@ -14,11 +14,11 @@ from matplotlib.ticker import MaxNLocator
 
 from ..evidence import Evidence, LayerError, RankSpeed, Training, within
 
-_COLOURS = ("#1f6fb2", "#1b8a5a", "#8a56b8", "#b07a12")
+_COLOURS = ("#1f6fb2", "#1b8a5a", "#8a56b8", "#b07a12", "#0f8b99")
 _FAULT = "#c62828"
 # A logarithmic axis cannot show an error of zero, so it is drawn here.
 _EXACT = 1e-9
-_SHARE_OF_LAYER = {"self_attention": 0.25, "mlp": 0.75}
+_SHARE_OF_LAYER = {"attention_mask": 0.1, "self_attention": 0.25, "mlp": 0.75, "deepstack": 0.9}
 
 
 def plots(evidence: Evidence) -> dict[str, Figure]:
@@ -54,6 +54,7 @@ def _error_by_layer(errors: list[LayerError]) -> Figure:
     figure, axes = _axes("layer (attention, then MLP)", "relative error")
     end = 1 + max(error.layer or 0 for error in errors)
     outside = {"embedding": -0.25, "final_layernorm": end + 0.25, "output_layer": end + 0.75}
+    outside |= {"vision": -1.0, "projector": -0.75, "deepstack": -0.6, "positions": -0.4}
 
     def x(error: LayerError) -> float:
         inside = error.layer is not None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast, override
 from ....bridge.convert.recognizing import TRACKER
 from ....bridge.hf import hub
 from ....bridge.megatron.layouts import Layout
+from ....bridge.vision.families import VISION_FAMILIES
 from ....common.errors import InputError, listed
 from ....common.fingerprints import Snapshot, digest, key, sampled_digest, stamp
 from ....profiles.section import Needs
@@ -19,6 +20,7 @@ from ...planning.checks import common_problems, with_seq_len
 from ...planning.digests import known_by
 from ...planning.layout import gpus_per_node, micro_batch
 from ..base import Backend, Inputs, Start, required
+from ..freezing import frozen_names
 from .code import code_digest
 
 if TYPE_CHECKING:
@@ -126,7 +128,8 @@ def _sampled_dataset(profile: Profile) -> str:
 
 def _causal_job(start: Path, profile: Profile) -> tuple[Profile, Layout, Vocabulary, Prepared]:
     """Do all that needs a model of transformers' config and tokenizer, but no weights."""
-    layout, config = _checked_layout(profile, ()), _causal_config(start, profile)
+    layout, whole = _checked_layout(profile, ()), _causal_config(start)
+    config = whole.get_text_config()
     longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
     profile = with_seq_len(profile, longest)
     if longest and profile.train.seq_len > longest:
@@ -135,7 +138,23 @@ def _causal_job(start: Path, profile: Profile) -> tuple[Profile, Layout, Vocabul
         )
     words = Vocabulary(hub.read_assets(start), config.vocab_size, profile)
     data = prepare_data(profile, words)
+    if profile.train.adapts or profile.train.freeze:
+        _check_weights(whole, profile, has_images=data.has_images)
     return profile, layout, words, data
+
+
+def _check_weights(config: Any, profile: Profile, *, has_images: bool) -> None:
+    """Hold the settings that name weights against a model that has none."""
+    import torch
+
+    from .causal import auto_class, components_of
+    from .lora import check_targets
+
+    with torch.device("meta"):
+        model = auto_class(config, text_only=profile.convert.text_only).from_config(config)
+    frozen_names(components_of(model), profile.train, has_images=has_images)
+    if profile.train.adapts:
+        check_targets(model, profile)
 
 
 def _model_files(folder: Path, profile: Profile) -> list[Path]:
@@ -143,7 +162,7 @@ def _model_files(folder: Path, profile: Profile) -> list[Path]:
     return [folder / hub.CONFIG, *(file for glob in globs for file in sorted(folder.glob(glob)))]
 
 
-def _causal_config(folder: Path, profile: Profile) -> Any:
+def _causal_config(folder: Path) -> Any:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
     remedy = "`megaferry port` takes a model that has code of its own; see docs/porting.md."
@@ -155,15 +174,12 @@ def _causal_config(folder: Path, profile: Profile) -> Any:
             f"transformers cannot read {folder / hub.CONFIG}: {reason}", remedy
         ) from error
     encoder = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or encoder or config.is_encoder_decoder:
+    is_known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type in VISION_FAMILIES
+    if not is_known or encoder or config.is_encoder_decoder:
         raise InputError(f"this {config.model_type} is not a causal language model", remedy)
     if getattr(config, "quantization_config", None):
         raise InputError("quantized weights cannot be trained", "Give the unquantized model.")
-    if profile.train.adapts:
-        from .lora import check_targets
-
-        check_targets(config, profile)
-    return config.get_text_config()
+    return config
 
 
 def _checked_layout(profile: Profile, others: Iterable[str]) -> Layout:

@@ -3,14 +3,19 @@
 # transformers is loosely typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from ....bridge.vision.families import VISION_FAMILIES
+from ....bridge.vision.family import VisionFamily
+from ....bridge.vision.plan import component_of
 from ....common.errors import listed
 from ....profiles.settings import Profile
 from ....profiles.training import Train
@@ -19,6 +24,7 @@ from ...faults import ModelFault, blaming
 from ...objectives.base import TokenLosses
 from ...planning.costs import training_flops
 from ...plugins.contracts import Wrapper
+from ..freezing import frozen_names
 
 _REMEDY = "Check that config.json and the weights belong together, and are complete."
 
@@ -28,7 +34,11 @@ class CausalLM(Wrapper):
 
     def __init__(self, model: Any, balancing_loss: float | None = None) -> None:
         super().__init__(model)
-        self.blocks = tuple(model._no_split_modules or ())
+        self._vision = vision_of(model)
+        # A tower stays in the root's unit, which every rank gathers whether it has images or not.
+        text = model.get_decoder() if self._vision else model
+        within = {type(module).__name__ for module in text.modules()}
+        self.blocks = tuple(name for name in model._no_split_modules or () if name in within)
         own = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._balancing: float = own if balancing_loss is None else balancing_loss
         if balancing_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
@@ -41,12 +51,10 @@ class CausalLM(Wrapper):
         self.adapter_config: dict[str, Any] = {}
 
     @classmethod
-    def from_pretrained(cls, path: Path, **extra: Any) -> Self:
+    def from_pretrained(cls, path: Path, *, text_only: bool = False, **extra: Any) -> Self:
         """Load a folder, which must hold every weight."""
-        from transformers import AutoModelForCausalLM
-
         with blaming(ModelFault, f"loading {path} with transformers", _REMEDY):
-            model, found = cast("Any", AutoModelForCausalLM).from_pretrained(
+            model, found = auto_class(_config(path), text_only=text_only).from_pretrained(
                 path, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         if missing := sorted(found["missing_keys"]):
@@ -54,11 +62,15 @@ class CausalLM(Wrapper):
         return cls(model, **extra)
 
     @classmethod
-    def _from_config(cls, path: Path, **extra: Any) -> Self:
-        from transformers import AutoConfig, AutoModelForCausalLM
+    def _from_config(cls, path: Path, *, text_only: bool = False, **extra: Any) -> Self:
+        kind = auto_class(config := _config(path), text_only=text_only)
+        return cls(kind.from_config(config, dtype=torch.float32), **extra)
 
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-        return cls(AutoModelForCausalLM.from_config(config, dtype=torch.float32), **extra)
+    def freeze(self, train: Train, *, has_images: bool) -> None:
+        """Freeze what `train.freeze` names, and a tower that gets no image."""
+        frozen = frozen_names(components_of(self.model), train, has_images=has_images)
+        for name in frozen:
+            self.model.get_parameter(name).requires_grad_(False)
 
     @torch.no_grad()
     def add_tokens(self, added: list[int], size: int) -> None:
@@ -81,18 +93,26 @@ class CausalLM(Wrapper):
         config, table = model.config.get_text_config(), model.get_input_embeddings().weight
         tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
         weights = table.numel() * (model.get_output_embeddings().weight is table)
+        text = {id(weight) for weight in model.get_decoder().parameters()} if self._vision else None
         for name, weight in model.named_parameters():
-            if id(weight) not in tables and ".lora_" not in name:
+            is_text = text is None or id(weight) in text or "lm_head" in name
+            if is_text and id(weight) not in tables and ".lora_" not in name:
                 # Each routed expert has one entry of the first axis, and a token passes a few.
                 chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
                 weights += weight.numel() * (chosen / len(weight) if chosen else 1)
         return training_flops(weights, _attention_width(config), train)
 
-    def forward(self, inputs: Tensor, labels: Tensor, positions: Tensor) -> TokenLosses:
-        """Return the loss of each label."""
+    def forward(
+        self,
+        inputs: Tensor,
+        labels: Tensor,
+        positions: Tensor,
+        images: Mapping[str, Tensor] | None = None,
+    ) -> TokenLosses:
+        """Return the loss of each label. `images` is what the processor makes of those alone."""
         options: dict[str, Any] = {"output_router_logits": True} if self._balancing else {}
         real = None
-        if self._takes_packs:
+        if self._takes_packs and not images:
             options["position_ids"] = positions
         else:
             starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
@@ -100,6 +120,7 @@ class CausalLM(Wrapper):
                 pad_sequence(list(packs.flatten().tensor_split(starts)), True, padding)
                 for packs, padding in ((inputs, 0), (labels, IGNORED), (positions >= 0, 0))
             )
+        options |= _beside(inputs, images) if images else {}
         result = self.model(input_ids=inputs, use_cache=False, **options)
         logits = result.logits.flatten(end_dim=1).float()
         losses = cross_entropy(logits, labels.flatten(), reduction="none")
@@ -107,6 +128,40 @@ class CausalLM(Wrapper):
         balancing = self._balancing * result.aux_loss if self._balancing else None
         # FSDP2 warns of an output that is a view.
         return TokenLosses(losses.view_as(positions).clone(), balancing)
+
+
+def _config(folder: Path) -> Any:
+    return cast("Any", transformers.AutoConfig).from_pretrained(folder, trust_remote_code=False)
+
+
+def auto_class(config: Any, *, text_only: bool) -> Any:
+    """Return what builds a config's model: with its tower, if it has one of a known family."""
+    is_causal = text_only and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.model_type in VISION_FAMILIES and not is_causal:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def vision_of(model: Any) -> VisionFamily | None:
+    """Return the vision family of a model of transformers, if it has one."""
+    return VISION_FAMILIES.get(model.config.model_type)
+
+
+def components_of(model: Any) -> dict[str, str]:
+    """Name a model's weights, each with its component."""
+    vision, names = vision_of(model), [name for name, _ in model.named_parameters()]
+    return {name: component_of(vision, name) if vision else "language" for name in names}
+
+
+def _beside(inputs: Tensor, images: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the images' arguments. Those with a value for each token get it by the token's id."""
+    own, arguments = images["input_ids"], dict[str, Tensor]()
+    for name, value in images.items():
+        if name.endswith("token_type_ids"):
+            arguments[name] = torch.isin(inputs, own[value > 0]).to(value.dtype)
+        elif name not in ("input_ids", "attention_mask"):
+            arguments[name] = value
+    return arguments
 
 
 def _attention_width(config: Any) -> float:

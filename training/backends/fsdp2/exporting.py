@@ -17,6 +17,7 @@ from ....common.staging import Staging
 from ...job import Job
 from ...plugins.contracts import unwrapped
 from .building import model_of
+from .causal import components_of
 from .saving import read_into
 
 WEIGHTS = "model.pt"
@@ -43,9 +44,16 @@ def export_dtype(job: Job) -> torch.dtype:
 def export(job: Job, iteration: Path, destination: Path) -> None:
     """Write an iteration's model. The folder appears only when it is complete."""
     model: Any = unwrapped(gathered(job, iteration))
-    for parameter in model.parameters():
-        if parameter.dtype == torch.float32:
-            parameter.data = parameter.data.to(export_dtype(job))
+    is_exact = not (job.profile.model.model_id or job.profile.convert.dtype)
+    components = components_of(model) if is_exact else {}
+    for name, parameter in model.named_parameters():
+        narrow = parameter.data.to(export_dtype(job))
+        is_kept = components.get(name, "language") != "language" and not parameter.requires_grad
+        # A tower that was not trained is not rounded either.
+        if parameter.dtype == torch.float32 and not (
+            is_kept and not narrow.float().equal(parameter)
+        ):
+            parameter.data = narrow
     # Its own each time, because nothing of an earlier attempt can be built on.
     staging = Staging(destination, uuid.uuid4().hex)
     with staging.claimed(force=True), writing(destination):

@@ -53,6 +53,10 @@ class Fsdp2Learner(Learner):
         return mean, metrics
 
     @override
+    def _fetch(self, batch: Any) -> None:
+        self.objective.fetch(batch, self._own_rows())
+
+    @override
     def _update(self, rate: float) -> float:
         return self._optimizer.step(rate)
 

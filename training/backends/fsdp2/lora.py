@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from ....profiles.settings import Profile
 from ...faults import ModelFault, blaming
 from ..adapters import PREFIX, choose, initial_a, peft_config
+from .causal import components_of, vision_of
 
 
 def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
@@ -22,7 +22,7 @@ def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
 
     names = _chosen(model, profile)
     transposed = any(isinstance(model.get_submodule(name), Conv1D) for name in names)
-    entries = peft_config(names, profile, transposed=transposed)
+    entries = peft_config(names, profile, transposed=transposed, exact=bool(vision_of(model)))
     with blaming(ModelFault, "adding adapters with peft", "Name other linears in lora.targets."):
         adapted = peft.get_peft_model(model, peft.LoraConfig(**entries))
     for name in names:
@@ -32,15 +32,16 @@ def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
     return adapted, entries
 
 
-def check_targets(config: Any, profile: Profile) -> None:
-    """Refuse `lora.targets` that name no linear, on a model without weights."""
-    with torch.device("meta"):
-        _chosen(AutoModelForCausalLM.from_config(config), profile)
+def check_targets(model: Any, profile: Profile) -> None:
+    """Refuse `lora.targets` that name no linear."""
+    _chosen(model, profile)
 
 
 def _chosen(model: Any, profile: Profile) -> set[str]:
     head, kinds = model.get_output_embeddings(), (nn.Linear, Conv1D)
     names = [name for name, m in model.named_modules() if isinstance(m, kinds) and m is not head]
+    components = components_of(model)
+    names = [name for name in names if components.get(f"{name}.weight", "language") == "language"]
     if any("experts" in name for name, _ in model.named_parameters()):
         # peft takes the MLP's names for those of the fused experts, in every layer.
         names = [name for name in names if "attn" in name or "attention" in name]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, override
 
 from ....bridge.convert.exporting import Target, find_target
 from ....bridge.hf import hub
-from ....bridge.hf.source import assets_of, preview_source, read_config
+from ....bridge.hf.source import Source, assets_of, preview_source, read_config
 from ....bridge.megatron.checkpoint import open_checkpoint
 from ....common.errors import InputError
 from ....common.fingerprints import Snapshot, key, stamp
@@ -14,11 +14,12 @@ from ....profiles.stored import fingerprint
 from ...data.sources import Prepared, prepare_data
 from ...data.vocabulary import Vocabulary
 from ...job import DATA, MODEL, MODEL_FILES, Job
-from ...planning.checks import check_training, with_defaults
+from ...planning.checks import check_stages, check_training, with_defaults
 from ...planning.digests import checkpoint_digest, known_by, weights_digest
 from ...planning.start import RANDOM
 from ..adapters import adapted_modules
 from ..base import Backend, Inputs, Start, required
+from ..freezing import frozen_sources
 
 if TYPE_CHECKING:
     from ...objectives.base import Objective
@@ -46,18 +47,28 @@ class Megatron(Backend):
             source = hub.locate(model)
             config = read_config(source, profile.convert)
             check_training(config.architecture, profile)
+            names: list[str] = []
             if is_random:
+                if config.vision:
+                    raise InputError(
+                        "train.init=random cannot make a vision tower under Megatron-Core",
+                        "Set train.backend=fsdp2, or convert.text_only=true.",
+                    )
                 seen = Snapshot.of(hub.assets(source.folder))
                 starts = [key("random", profile.train.seed, f) for f in known_by(source, seen)]
             else:
-                name, seen = source.name, _checked_weights(source, profile)
+                name, seen = source.name, Snapshot()
+                if found := _checked_weights(source, profile):
+                    config, names, seen = found.config, [*found.store.tensors], found.seen
                 starts = [fingerprint("import", profile, name, f) for f in known_by(source, seen)]
             hub.download(source, weights=False)
-            target = Target(config, assets_of(source, config))
+            target = Target(config, assets_of(source, config), names)
+        check_stages(target.config, profile)
         profile, data = with_defaults(target.config.architecture, profile), profile.data
         # The default text is never bad, so loading the tokenizer for it can wait.
         own = data.path or data.validation or profile.train.add_tokens or profile.lora.targets
-        tokens = _tokens(target, profile)[1] if own else None
+        is_checked = own or profile.train.freeze or data.image_options
+        tokens = _tokens(target, profile)[1] if is_checked else None
         digests = (tokens.digest(), tokens.held_out_digest()) if tokens else ()
         formerly = starts[1], tokens.digest() if tokens else ()
         return Start(name, source, profile, starts[0], digests, formerly, seen, tokens)
@@ -85,8 +96,8 @@ class Megatron(Backend):
 BACKEND = Megatron()
 
 
-def _checked_weights(location: hub.Location, profile: Profile) -> Snapshot:
-    """Check the tensors' headers, and return the model's files as far as they are here."""
+def _checked_weights(location: hub.Location, profile: Profile) -> Source | None:
+    """Check the tensors' headers, as far as they can be had without the weights."""
     if source := preview_source(location, profile.convert):
         source.check()
     elif not location.revision:
@@ -95,7 +106,7 @@ def _checked_weights(location: hub.Location, profile: Profile) -> Snapshot:
         )
     if source and source.files:
         source.check_tied()
-    return source.seen if source else Snapshot()
+    return source
 
 
 def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
@@ -103,7 +114,10 @@ def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
     if profile.train.adapts:
         adapted_modules(target.config.plan(loaded=True), profile.lora.targets)
     words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
-    return words, prepare_data(profile, words)
+    data = prepare_data(profile, words)
+    if profile.train.freeze:
+        frozen_sources(target.config, target.names, profile.train, has_images=data.has_images)
+    return words, data
 
 
 def _would_discard(checkpoint: Path) -> InputError:

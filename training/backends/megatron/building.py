@@ -16,6 +16,7 @@ from ....bridge.architecture import Architecture
 from ....bridge.kinds.attention import Attention, needs_torch_attention
 from ....bridge.kinds.sparse import SparseAttention
 from ....bridge.model.build import build_chunks, transformer_config
+from ....bridge.vision.config import Vision
 from ....common.errors import InputError
 from ....common.extensions import ENGINE, engine_problem, has_compiler, has_engine
 from ...events import Note, emit
@@ -41,7 +42,7 @@ class Built:
     micro_batch: int
 
 
-def build_model(model: Architecture, job: Job) -> Built:
+def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> Built:
     """Build the model, and tell the user of anything that makes it slower than they expect."""
     profile, engine = job.profile, _chooses_engine(job)
     if torch.cuda.is_available() and not has_compiler():
@@ -49,8 +50,8 @@ def build_model(model: Architecture, job: Job) -> Built:
     settings = configs.transformer_settings(model, profile, job.layout, engine=engine)
     try:
         config = transformer_config(model, getattr(torch, profile.train.dtype), settings)
-        its_attention = engine and _chooses_engine_attention(model, config, job)
-        chunks = build_chunks(model, config, fused_attention=not its_attention)
+        its_attention = engine and _chooses_engine_attention(model, config, job, vision)
+        chunks = build_chunks(model, config, fused_attention=not its_attention, vision=vision)
     except (AssertionError, ImportError, TypeError, ValueError, NotImplementedError) as error:
         raise InputError(
             f"Megatron-Core refuses these settings: {error}",
@@ -94,11 +95,15 @@ def _from_all_ranks[T](own: T) -> list[T]:
     return everyone
 
 
-def _chooses_engine_attention(model: Architecture, config: Any, job: Job) -> bool:
+def _chooses_engine_attention(
+    model: Architecture, config: Any, job: Job, vision: Vision | None
+) -> bool:
     """Take its attention where it has a fused kernel. Its fallback holds every score in memory."""
     cut, packing = job.layout.cp > 1, job.profile.data.packing
     if cut and packing:
         lacking = "packs under context parallelism, unless every sample is padded"
+    elif vision and any(vision.two_way):
+        lacking = "an image whose tokens see each other"
     elif own := needs_torch_attention(model):
         lacking = own
     elif "attention_backend" in job.profile.megatron or not _dense_attentions(model):

@@ -12,6 +12,7 @@ from typing import Any, override
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
@@ -28,16 +29,19 @@ from ....bridge.megatron.layouts import expert_tp
 from ....bridge.model.build import start_parallel_state
 from ....bridge.tensors import TensorStore
 from ...data.batches import Batch
+from ...data.images.loader import Loader
 from ...job import Job
 from ...objectives.base import BALANCING, Objective, TokenLosses, Totals
 from ...planning.costs import flops_per_token
 from .. import adapters, checkpoints
 from ..checkpoints import Progress
+from ..freezing import frozen_sources
 from ..learner import Learner
 from . import configs
 from .building import build_model
+from .freezing import freeze, unchanged
 from .lora import Adapter, add_adapters
-from .microbatches import MicroBatch, micro_batches
+from .microbatches import MicroBatch, micro_batches, own_rows
 from .saving import Saver, publish
 from .shards import Slice, fill, parts_to_write, shards_of
 from .state import OptimizerState, saved_state, start_added_tokens
@@ -50,7 +54,8 @@ class MegatronLearner(Learner):
         super().__init__(job, objective)
         layout, profile = job.layout, job.profile
         self._start = open_checkpoint(job.checkpoint)
-        hf_config = find_target(self._start, None, profile.convert).config
+        target = find_target(self._start, None, profile.convert)
+        hf_config, sees = target.config, job.data.has_images
         start_parallel_state(
             tensor_model_parallel_size=layout.tp,
             pipeline_model_parallel_size=layout.pp,
@@ -66,13 +71,19 @@ class MegatronLearner(Learner):
         self._saved_plan = replace(hf_config, model=self._model).plan()
         self.flops_per_token = flops_per_token(self._model, profile)
 
-        self._built = build_model(self._model, job)
+        self._built = build_model(self._model, job, hf_config.vision if sees else None)
+        self._images = Loader(job.assets) if sees else None
         config, self.chunks = self._built.config, self._built.chunks
         wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
         self._adapters: list[Adapter] = []
         resumed = open_checkpoint(job.output, steps_done) if steps_done else None
         saved = resumed and saved_state(resumed, self._saved_plan)
         self._load_weights(saved, hf_config.architecture.vocab_size)
+        if profile.train.freeze and not profile.train.adapts:
+            grown = replace(hf_config, model=self._model)
+            freeze(
+                self.chunks, *frozen_sources(grown, target.names, profile.train, has_images=sees)
+            )
 
         self._ddp = configs.ddp_config(profile, layout)
         self._replicas: list[Any] = [DistributedDataParallel(config, self._ddp, m) for m in wrapped]
@@ -90,7 +101,7 @@ class MegatronLearner(Learner):
         self._state = OptimizerState(self._optimizer)
         if saved:
             self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
-        self._saver = Saver(self._model, background=profile.train.background_save)
+        self._saver = Saver(self._model, hf_config.prefix, background=profile.train.background_save)
 
     def _load_weights(self, saved: TensorStore | None, known_tokens: int) -> None:
         job, train = self.job, self.job.profile.train
@@ -120,6 +131,11 @@ class MegatronLearner(Learner):
         return totals.over_ranks()[:2]
 
     @override
+    def _fetch(self, batch: Batch) -> None:
+        if self._images and self.chunks[0].pre_process:
+            self._images.start(((image.stored,),) for image in own_rows(batch).images)
+
+    @override
     def _update(self, rate: float) -> float:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
@@ -137,7 +153,9 @@ class MegatronLearner(Learner):
             chosen = adapters.adapted_modules(self._plan, profile.lora.targets)
             modules = [module for found in chosen.values() for module in found]
             names, transposed = [m.name for m in modules], modules[0].moves[0][0].transposed
-            entries = adapters.peft_config(names, profile, transposed=transposed)
+            entries = adapters.peft_config(
+                names, profile, transposed=transposed, exact=bool(self._start.prefix)
+            )
             files[adapters.CONFIG] = adapters.config_file(entries, base)
         with self._at_rest():
             self._saver.write(
@@ -153,7 +171,13 @@ class MegatronLearner(Learner):
 
     def _slices_to_write(self) -> Iterator[Slice]:
         """Yield this rank's share of an iteration, merging one weight's adapters at a time."""
+        tower = self._plan.tower_keys
         weights = shards_of(self.chunks, self._saved_plan)
+        weights = [shard for shard in weights if shard.data.requires_grad or shard.key not in tower]
+        if dist.get_rank() == 0 and tower:
+            # Not through the model, whose type may be narrower.
+            kept = sorted(tower.keys() - {shard.key for shard in weights})
+            yield from unchanged(self._start.weights(self._plan), kept)
         adapted = {id(adapter.base): adapter for adapter in self._adapters}
         for shard, part in parts_to_write([*weights, *self._state.shards(weights)]):
             # Even for an empty part, because DoRA's merge is a collective of the tensor ranks.
@@ -172,7 +196,8 @@ class MegatronLearner(Learner):
         """Pass a global batch through the pipeline, and back unless gradients are off."""
         layout, items = self.job.layout, self.objective.count(batch)
         assert items is not None
-        parts = micro_batches(batch, self._built.micro_batch, end_to_end=self._built.end_to_end)
+        size, end_to_end = self._built.micro_batch, self._built.end_to_end
+        parts = micro_batches(batch, size, end_to_end=end_to_end, loader=self._images)
         sequences, length = parts[0].labels.shape
         # Megatron takes the mean over micro-batches and replicas. This makes it one over items.
         weight = len(parts) * layout.dp / max(1, items)

@@ -18,6 +18,7 @@ from ....bridge.architecture import Architecture
 from ....bridge.model.build import layers_of
 from ....profiles.training import Lora
 from ..adapters import PREFIX, Linear, Module, initial_a
+from .freezing import pass_gradients
 
 #: By how a linear is cut, and whether the sequence is too.
 _EXCHANGES: dict[tuple[str, bool], Any] = {
@@ -200,8 +201,7 @@ def add_adapters(
         adapter.decompose()
     chunk.adapters = Adapters(adapters)
     if chunk.pre_process:
-        # Recomputation and the pipeline pass gradients only to what asks for them.
-        chunk.embedding.register_forward_hook(_ask_for_gradient)
+        pass_gradients(chunk)
     return adapters
 
 
@@ -210,10 +210,6 @@ def _cut_of(linear: Any) -> Literal["row", "column"] | None:
     if hasattr(linear, "parallel_mode"):
         return linear.parallel_mode
     return "row" if isinstance(linear, tensor_parallel.RowParallelLinear) else "column"
-
-
-def _ask_for_gradient(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-    return output.detach().requires_grad_()
 
 
 def _sum_gradients(parameters: nn.ParameterList, summed: bool) -> None:

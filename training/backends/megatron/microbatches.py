@@ -4,6 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from ....bridge.model.attention import own_positions
 from ....common.device import device
 from ...data.batches import Batch
+from ...data.images.loader import Loader
 
 
 class MicroBatch(NamedTuple):
@@ -23,18 +25,44 @@ class MicroBatch(NamedTuple):
     labels: Tensor
 
 
-def micro_batches(batch: Batch, size: int, *, end_to_end: bool) -> list[MicroBatch]:
+def own_rows(batch: Batch) -> Batch:
+    """Return this replica's share of a global batch."""
+    share = len(batch.inputs) // parallel_state.get_data_parallel_world_size()
+    first = share * parallel_state.get_data_parallel_rank()
+    return batch.part(slice(first, first + share))
+
+
+def micro_batches(
+    batch: Batch, size: int, *, end_to_end: bool, loader: Loader | None = None
+) -> list[MicroBatch]:
     """Return this rank's micro-batches.
 
     Args:
         batch: The global batch.
         size: The sequences in each.
         end_to_end: Join them into one, with the samples' bounds, as Transformer Engine takes packs.
+        loader: For a model that takes images.
     """
-    ranks = parallel_state.get_data_parallel_world_size()
-    rank = parallel_state.get_data_parallel_rank()
-    own = (torch.from_numpy(array).chunk(ranks)[rank].split(size) for array in batch)
-    return [(_joined if end_to_end else _stacked)(*part) for part in zip(*own, strict=True)]
+    own, found = own_rows(batch), list[MicroBatch]()
+    for first in range(0, len(own.inputs), size):
+        part = own.part(slice(first, first + size))
+        arrays = map(torch.from_numpy, (part.inputs, part.labels, part.positions))
+        found.append((_joined if end_to_end else _stacked)(*arrays))
+        if loader:
+            found[-1].arguments["images"] = _images(part, loader, end_to_end=end_to_end)
+    return found
+
+
+def _images(part: Batch, loader: Loader, *, end_to_end: bool) -> Any:
+    from ....bridge.model.images import Image, Images
+
+    placed: list[Image] = []
+    for row, start, stop, grid, stored in part.images:
+        row, before = (0, row * part.inputs.shape[1]) if end_to_end else (row, 0)
+        inputs = partial(loader.take, ((stored,),))
+        placed.append(Image(row, before + start, before + stop, grid, inputs))
+    shape = (1, -1) if end_to_end else part.inputs.shape
+    return Images(*(torch.from_numpy(a).view(shape) for a in (part.inputs, part.positions)), placed)
 
 
 def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:

@@ -25,6 +25,7 @@ from ....bridge.formats.chunks import chunk_info
 from ....bridge.formats.torch_dist import Chunks, Span
 from ....bridge.megatron import record
 from ....bridge.megatron.checkpoint import Checkpoint
+from ....bridge.megatron.weights import stored_key
 from ....bridge.tensors import TensorInfo
 from ....common.atomic import write_file, writing
 from ....common.checksums import Crc, crc32
@@ -40,8 +41,8 @@ class Saver:
     torch's writer would hold a copy of every slice until its file is complete.
     """
 
-    def __init__(self, model: Architecture, *, background: bool) -> None:
-        self._model, self._background = model, background
+    def __init__(self, model: Architecture, prefix: str = "", *, background: bool) -> None:
+        self._model, self._prefix, self._background = model, prefix, background
         # Its own group, so that its collectives are never mixed with a step's.
         self._group: Any = dist.new_group(backend="gloo")
         self._pending: Future[None] | None = None
@@ -75,13 +76,15 @@ class Saver:
     def _write(
         self, slices: Iterable[Slice], step: int, folder: Path, publish: Callable[[], None]
     ) -> None:
-        rank = dist.get_rank()
+        rank, prefix = dist.get_rank(), self._prefix
+        slices = (piece._replace(key=stored_key(piece.key, prefix)) for piece in slices)
         with writing(folder.parent):
             own = _write_chunks(slices, folder / f"__{rank}_0.distcp")
             written: Any = [None] * dist.get_world_size() if rank == 0 else None
             dist.gather_object(own, written, dst=0, group=self._group)
             if rank == 0:
-                for name, content in index_files(_joined(written), self._model, step).items():
+                index = index_files(_joined(written), self._model, step, prefix)
+                for name, content in index.items():
                     write_file(folder / name, content)
                 publish()
 

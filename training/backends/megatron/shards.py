@@ -18,7 +18,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from torch import Tensor
 
 from ....bridge.boxes import Box, Shape, intersect, split, volume, whole
-from ....bridge.kinds.experts import EXPERTS
+from ....bridge.kinds.experts import ROUTED
 from ....bridge.model.build import keep_router_bias_wide
 from ....bridge.model.live import box_of, to_torch
 from ....bridge.model.loading import sharded_metadata
@@ -122,7 +122,7 @@ def _shard(entry: Any, plan: Plan) -> Shard:
         plan.megatron[key] if pieces[0].allow_shape_mismatch else tuple(pieces[0].global_shape),
         boxes={piece.data.storage_offset(): box_of(piece) for piece in pieces},
         replicas=parallel_state.get_expert_data_parallel_group()
-        if EXPERTS in key
+        if ROUTED in key
         else parallel_state.get_data_parallel_group(with_context_parallel=True),
         # A replica's number is (pipeline, tensor, data).
         is_copy=any(entry.replica_id[:2]),

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
 from ....common import limits
 from ....profiles.settings import Profile
 from .messages import REASONING, Message, messages_of, objects, parsed, with_reasoning
+from .placeholders import take_images
 from .rows import (
     NOT_UTF8,
     Cells,
@@ -50,6 +51,7 @@ class Chat:
         joint: For a prompt and a completion, what stands between them if there is no template.
         tools: What the template is told that the assistant can call.
         arguments: Whatever else it is told.
+        images: What the row gives for each `IMAGE` in the messages.
     """
 
     messages: Sequence[Message]
@@ -57,6 +59,8 @@ class Chat:
     joint: str | None = None
     tools: list[Message] | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    # Stored runs hold a digest of the other fields' text.
+    images: Sequence[Any] = field(default=(), repr=False)
 
 
 type Sample = Passage | Chat | Skipped | Unreadable
@@ -77,19 +81,21 @@ class Form:
     Attributes:
         columns: Our names, each with the user's, in lower case.
         prefers_text: Whether Alpaca's `text` wins over the columns that it was made of.
+        sees: Whether the model takes images.
     """
 
     columns: Mapping[str, str]
     prefers_text: bool
+    sees: bool = False
 
     @classmethod
-    def of(cls, profile: Profile) -> Self:
+    def of(cls, profile: Profile, *, sees: bool = False) -> Self:
         """Read it from the settings."""
         data = profile.data
         named = {"text": data.text_field} if data.text_field != "text" else {}
         named |= data.columns.model_dump(exclude_none=True)
         columns = {ours: theirs.strip().lower() for ours, theirs in named.items()}
-        return cls(columns, prefers_text=profile.train.recipe == "pretrain")
+        return cls(columns, profile.train.recipe == "pretrain", sees)
 
     def is_header(self, names: Sequence[str]) -> bool:
         """Tell whether a table with these columns could be trained on."""
@@ -109,6 +115,11 @@ class Form:
                 return Unreadable(NOT_UTF8)
             given = self._renamed(row, fields)
             sample = self._sample(given, row)
+            if isinstance(sample, Chat):
+                if images := take_images([*sample.messages], given, sees=self.sees):
+                    sample = replace(sample, images=images)
+            elif self.sees and any(has_value(given.get(name)) for name in ("images", "image")):
+                raise ValueError("has images beside a plain text. Write it as a chat")
         except ValueError as error:
             return Unreadable(str(error))
         if given:

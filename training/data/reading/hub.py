@@ -47,7 +47,9 @@ class HubDataset:
 
     def __iter__(self) -> Rows:
         with _asking_datasets(self.name):
-            for number, row in enumerate(self.builder.as_streaming_dataset(self.split), start=1):
+            rows = self.builder.as_streaming_dataset(self.split)
+            # Images come as their bytes.
+            for number, row in enumerate(rows.decode(False) if rows.features else rows, start=1):
                 yield f"{self.name}, row {number}", without_nulls(row)
 
 

@@ -15,6 +15,11 @@ type Message = dict[str, Any]
 
 #: Templates read a message's reasoning under one of the first two names, and files have all three.
 REASONING = ("reasoning_content", "thinking", "reasoning")
+#: Stands in a message's content for an image. Unicode keeps it free for such a use.
+IMAGE = "\ufdd0"
+#: Under this key a message lists the images of its parts, with `None` where one names none.
+PARTS = "image parts"
+
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"} | dict.fromkeys(
     ("observation", "function", "ipython", "tool_response"), "tool"
 )
@@ -24,6 +29,7 @@ _INLINE = re.compile(rf"(?s)\s*{OPEN}(.*?){CLOSE}\s*")
 #: The names under which a message says whether it is to be learned.
 _WEIGHTS = ("weight", "loss", "loss_mask", "train", "training")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 _CALL_KEYS = {"name", "function", "type", "id", "call_id", "index"}
 _REPR = re.compile(r"\s*[\[{][\s\[{]*'")
 
@@ -128,8 +134,9 @@ def _message(turn: Message) -> Message:
     if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     elif isinstance(content, list):
-        content, inner = _joined(cast("list[Any]", content))
+        content, inner, images = _joined(cast("list[Any]", content))
         thoughts.append(inner)
+        rest |= {PARTS: images} if images else {}
     if content is None and (calls or any(thoughts)):
         content = ""
     more: Message = {"tool_calls": calls} if calls else {}
@@ -143,12 +150,13 @@ def _message(turn: Message) -> Message:
 
 def _are_parts(content: Any) -> bool:
     parts = cast("list[Any]", content) if isinstance(content, list) else []
-    return bool(parts) and all(type(part) is dict and part.get("type") == "text" for part in parts)
+    kinds = ("text", "image", "image_url")
+    return bool(parts) and all(type(part) is dict and part.get("type") in kinds for part in parts)
 
 
-def _joined(parts: list[Any]) -> tuple[str, str]:
-    """Return the text and the reasoning of a list of parts."""
-    found = {"text": "", "thinking": ""}
+def _joined(parts: list[Any]) -> tuple[str, str, list[Any]]:
+    """Return the text, the reasoning and the images of a list of parts."""
+    found, images = {"text": "", "thinking": ""}, list[Any]()
     for part in parts:
         match part:
             case str():
@@ -157,9 +165,14 @@ def _joined(parts: list[Any]) -> tuple[str, str]:
                 found["text"] += text
             case {"type": "thinking", "thinking": str() as text}:
                 found["thinking"] += text
+            case {"type": "image" | "image_url" | "input_image", **own}:
+                found["text"] += IMAGE
+                images.append(next(filter(has_value, map(own.get, _IMAGE_KEYS)), None))
+            case {"type": str(kind)} if "video" in kind or "audio" in kind:
+                raise ValueError(f"a part of a message is {kind:.20}; only text and images train")
             case _:
-                raise ValueError(f"a part of a message is not text: {part!r:.60}")
-    return found["text"], found["thinking"]
+                raise ValueError(f"a part of a message is neither text nor an image: {part!r:.60}")
+    return found["text"], found["thinking"], images
 
 
 def _calls(value: Any) -> Iterator[Message]:

@@ -1,6 +1,6 @@
 """Tokenize a chat into samples, and mark the tokens that are learned."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,10 +8,12 @@ import numpy as np
 
 from ....bridge.tensors import Array
 from ....common.errors import InputError
+from ..images.table import Found
 from ..reading.forms import Chat
 from ..reading.messages import CLOSE, REASONING, Message, with_reasoning
 from ..reading.rows import NOT_TEXT, is_unicode
 from .coverage import Coverage, Loss, shortened
+from .images import ImageEncoder
 from .template import Refused, Template
 from .tokens import Ids, Tokenized, Tokens
 from .turns import Written, write
@@ -27,6 +29,7 @@ class Encoded(NamedTuple):
     ids: Ids
     learned: Array | None = None
     closes: bool = True
+    images: Sequence[Found] = ()
 
 
 class ChatEncoder:
@@ -36,10 +39,17 @@ class ChatEncoder:
         tokens: The tokenizer.
         template: Its template.
         may_drop: What the user knows that the template does not write.
+        images: For a model that takes them.
     """
 
-    def __init__(self, tokens: Tokens, template: Template, may_drop: Collection[str]) -> None:
-        self._tokens, self._template = tokens, template
+    def __init__(
+        self,
+        tokens: Tokens,
+        template: Template,
+        may_drop: Collection[str],
+        images: ImageEncoder | None = None,
+    ) -> None:
+        self._tokens, self._template, self._images = tokens, template, images
         self._coverage, self._may_drop = Coverage(template), {*may_drop, "tools"}
         self._oddities = template.check()
         self._bos = tokens.tokenizer.bos_token
@@ -52,11 +62,12 @@ class ChatEncoder:
         return {int(self._tokens.plain(ending.stop)[-1]) for ending in endings}
 
     def encode(
-        self, chat: Chat, notes: set[str], unused: set[str], *, masks: bool
+        self, chat: Chat, notes: set[str], unused: set[str], *, masks: bool, where: str = ""
     ) -> list[Encoded]:
         """Return a chat's samples, and add to `notes` what the user should know of them.
 
-        `unused` gets the fields of its messages that the template does not read.
+        `unused` gets the fields of its messages that the template does not read. `where` is
+        its row's place.
 
         Raises:
             Refused: The template cannot write it, or would drop a part of it.
@@ -72,9 +83,14 @@ class ChatEncoder:
             remedy = _REMEDIES.get(lost[0].kind, "Give another as data.chat_template")
             raise Refused(f"the chat template would drop {_described(lost, remedy)}")
         notes.update(f"the chat template drops {loss.kind.replace('_', ' ')}" for loss in losses)
-        if not masks:
-            return [Encoded(self._tokens.plain(sample.text)) for sample in samples]
-        return [encoded for sample in samples for encoded in self._tokenized(sample)]
+        if not (images := self._images):
+            return [encoded for sample in samples for encoded in self._tokenized(sample, masks)]
+        opened = images.open(chat, where)
+        return [
+            encoded._replace(images=images.found_in(np.asarray(encoded.ids), opened))
+            for sample in samples
+            for encoded in self._tokenized(images.expanded(sample, chat, opened), masks)
+        ]
 
     def _tidied(self, chat: Chat, notes: set[str]) -> Chat:
         """Take away the BOS and stop tokens that the template adds, and answers that are empty."""
@@ -97,7 +113,9 @@ class ChatEncoder:
         tools = chat.tools or self._template.tools
         return replace(chat, messages=messages, learned=learned, tools=tools)
 
-    def _tokenized(self, sample: Written) -> list[Encoded]:
+    def _tokenized(self, sample: Written, masks: bool) -> list[Encoded]:
+        if not masks:
+            return [Encoded(self._tokens.plain(sample.text))]
         found, samples = Tokenized(self._tokens, sample.text), list[Encoded]()
         learned, is_listed = np.zeros(len(found.ids), bool), False
         for turn in sample.turns:
@@ -154,7 +172,7 @@ def check_plain(chat: Chat, may_drop: Collection[str], notes: set[str], unused: 
         "the model's tokenizer has no chat template",
         "Give a Jinja file as data.chat_template",
     )
-    if chat.joint is None:
+    if chat.joint is None or chat.images:
         raise InputError(
             f"the data holds chats, and {cause}", f"{remedy}, or start from a model that has one."
         )

@@ -4,15 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from ..documents import Block, Tally
+from ..images.reading import Finder
+from ..images.table import entry_of
 from ..reading.forms import Chat, Fields, Form
 from ..reading.rows import Cells, Passage, Skipped
 from ..reading.schema import problems_in
 from .chats import ChatEncoder, Encoded, check_plain, encode_plainly
+from .images import ImageEncoder
 from .template import Refused, Template
 from .tokens import Tokens
 
@@ -31,6 +35,7 @@ class Options:
         arguments: Variables for the chat template.
         may_drop: What that is allowed not to write.
         day: What it is told is today, if it asks.
+        finder: How the images of rows are found.
     """
 
     form: Form
@@ -39,13 +44,16 @@ class Options:
     arguments: Mapping[str, Any] = field(default_factory=dict[str, Any])
     may_drop: tuple[str, ...] = ()
     day: date | None = None
+    finder: Finder = field(default_factory=Finder)
 
 
 class Encoder:
     """Turns batches into blocks of documents."""
 
-    def __init__(self, tokenizer: Any, options: Options) -> None:
-        self._tokens, self._options = Tokens(tokenizer), options
+    def __init__(
+        self, tokenizer: Any, options: Options, images: ImageEncoder | None = None
+    ) -> None:
+        self._tokens, self._options, self.images = Tokens(tokenizer), options, images
 
     @cached_property
     def _chats(self) -> ChatEncoder | None:
@@ -54,7 +62,7 @@ class Encoder:
         if not tokens.tokenizer.chat_template:
             return None
         template = Template(tokens, options.stops, options.arguments, options.day or date.today())
-        return ChatEncoder(tokens, template, options.may_drop)
+        return ChatEncoder(tokens, template, options.may_drop, self.images)
 
     def encode(self, batch: Batch) -> Block:
         """Return the documents of a batch, and all that is wrong with its rows."""
@@ -72,7 +80,7 @@ class Encoder:
             elif index not in bad:
                 tally.first_of.setdefault("chat" if isinstance(sample, Chat) else "text", where)
                 try:
-                    found = self._encode(sample, notes, fields.unused)
+                    found = self._encode(sample, notes, fields.unused, where)
                 except Refused as error:
                     bad[index], found = [str(error)], []
                 documents += [(where, document) for document in found]
@@ -89,19 +97,27 @@ class Encoder:
         block = self._block(documents, tally, dated.encode())
         return block._replace(follows=bytes(follows) if chats else b"")
 
-    def _encode(self, sample: Any, notes: set[str], unused: set[str]) -> list[Encoded]:
+    def _encode(self, sample: Any, notes: set[str], unused: set[str], where: str) -> list[Encoded]:
         """Return the documents that have something to learn. Nothing predicts a first token."""
         if isinstance(sample, Passage):
             text, is_whole = self._text(sample), sample.opens and sample.closes
             return [text] if not is_whole or (len(text.ids) > 1 and sample.text.strip()) else []
         if self._chats:
-            found = self._chats.encode(sample, notes, unused, masks=self._options.masks)
+            found = self._chats.encode(
+                sample, notes, unused, masks=self._options.masks, where=where
+            )
         else:
             check_plain(sample, self._options.may_drop, notes, unused)
             found = [encode_plainly(sample, self._tokens)]
         if not self._options.masks:
-            return [Encoded(chat.ids) for chat in found if len(chat.ids) > 1]
+            return [self._all_but_images(chat) for chat in found if len(chat.ids) > 1]
         return [chat for chat in found if chat.learned is not None and chat.learned[1:].any()]
+
+    def _all_but_images(self, chat: Encoded) -> Encoded:
+        learned = np.ones(len(chat.ids), bool)
+        for image in chat.images:
+            learned[image.start : image.stop] = False
+        return chat._replace(learned=learned if self.images else None)
 
     def _text(self, passage: Passage) -> Encoded:
         tokens = self._tokens
@@ -119,9 +135,16 @@ class Encoder:
             np.concatenate([np.empty(0, bool), *masks]),
         )
         ends = np.cumsum([0, *map(len, parts)])[1:][[d.closes for _, d in documents]]
-        if len(mask) == len(ids):
+        if len(mask) == len(ids) and self._options.masks:
             tally.stops = {*np.unique(ids[mask & ~np.append(mask[1:], False)]).tolist()}
         tally.stops &= self._tokens.added.keys()
         tally.largest = int(ids.max(initial=0))
         places = [where for where, document in documents if document.closes]
-        return Block(ids.tobytes(), mask.tobytes(), ends, places, dated, tally)
+        images = [
+            entry_of(image, first)
+            for (_, document), first in zip(
+                documents, accumulate(map(len, parts), initial=0), strict=False
+            )
+            for image in document.images
+        ]
+        return Block(ids.tobytes(), mask.tobytes(), ends, places, dated, tally, images=images)

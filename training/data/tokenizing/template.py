@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
 from functools import cache, cached_property
@@ -12,7 +13,7 @@ from typing import Any
 
 from ....common.errors import InputError
 from ..reading.forms import RESERVED, Chat
-from ..reading.messages import CLOSE, REASONING, Message, objects
+from ..reading.messages import CLOSE, IMAGE, REASONING, Message, objects
 from .tokens import Tokens
 
 #: A word that no template knows, and that survives being written as JSON.
@@ -93,9 +94,14 @@ class Template:
 
     def render(self, messages: Sequence[Message], chat: Chat, *, prompts: bool = False) -> str:
         """Write some of a chat's messages and, if it `prompts`, the generation prompt."""
-        template = self._compiled(bool(chat.tools))
         if any(REASONING[0] in message for message in messages) and self._thinks_in_parts:
             messages = [*map(_with_parts, messages)]
+        if self._needs_parts or chat.images:
+            messages = [_in_parts(message, always=self._needs_parts) for message in messages]
+        return self._rendered(messages, chat, prompts=prompts)
+
+    def _rendered(self, messages: Sequence[Message], chat: Chat, *, prompts: bool = False) -> str:
+        template = self._compiled(bool(chat.tools))
         given = {"messages": messages, "tools": chat.tools, "add_generation_prompt": prompts}
         try:
             return template.render(
@@ -201,6 +207,20 @@ class Template:
         return any(found and CLOSE not in rest for _, found, rest in written)
 
     @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it writes a content only if that is a list, as some for images do."""
+
+        def writes(*, as_parts: bool) -> bool:
+            messages = [
+                _in_parts(m | {"content": MARK}, always=as_parts) for m in (_QUESTION, _ANSWER)
+            ]
+            with suppress(Refused):
+                return self._rendered(messages, Chat(messages, ())).count(MARK) == 2
+            return False
+
+        return not writes(as_parts=False) and writes(as_parts=True)
+
+    @cached_property
     def _wraps_tools(self) -> bool:
         flat, nested = ([t] for t in (_TOOL, {"type": "function", "function": _TOOL}))
         written = (self._tried([_QUESTION], tools) for tools in (flat, nested))
@@ -253,6 +273,16 @@ def _with_parts(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in REASONING} | {
         "content": parts
     }
+
+
+def _in_parts(message: Message, *, always: bool) -> Message:
+    """Make a list of a content that has images, or of any."""
+    content = message["content"]
+    if not isinstance(content, str) or not (always or IMAGE in content):
+        return message
+    pieces = filter(None, re.split(f"({IMAGE})", content)) if content else [""]
+    parts = [{"type": "image"} if p == IMAGE else {"type": "text", "text": p} for p in pieces]
+    return message | {"content": parts}
 
 
 def _with_habits(chat: Chat, habits: _Habits) -> Chat:

@@ -24,6 +24,8 @@ from .encoder import Batch, Encoder
 
 _log = logging.getLogger(__name__)
 _BATCH_ROWS, _BATCH_CHARACTERS = 2048, 1 << 20
+# Decoding an image takes about as long as tokenizing this much.
+_IMAGE_CHARACTERS = 1 << 14
 # Past this many, the cause is the same for all, and reading on would only keep the user waiting.
 _MOST_PROBLEMS = 1000
 _own: list[Encoder] = []
@@ -51,7 +53,7 @@ def tokenize(source: Source, encoder: Encoder, folder: Path, name: str) -> Docum
             _log.info("%s: going on after the %s rows of an earlier run", name, f"{earlier:,}")
             deque(islice(rows, earlier), maxlen=0)
         before = (source.share_read() or 0) if earlier else 0
-        for block in _encoded(_batches(rows), encoder):
+        for block in _encoded(_batches(rows, sees=bool(encoder.images)), encoder):
             writer.add(block)
             if len(writer.tally.problems) > _MOST_PROBLEMS:
                 break
@@ -65,11 +67,11 @@ def tokenize(source: Source, encoder: Encoder, folder: Path, name: str) -> Docum
         return writer.finish()
 
 
-def _batches(rows: Rows) -> Iterator[Batch]:
+def _batches(rows: Rows, *, sees: bool) -> Iterator[Batch]:
     batch, size = list[tuple[str, object]](), 0
     for where, row in rows:
         batch.append((where, row))
-        size += _size_of(row)
+        size += _size_of(row) + _IMAGE_CHARACTERS * (sees and "image" in str(row))
         if len(batch) == _BATCH_ROWS or size >= _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -121,6 +123,10 @@ def _begin(encoder: Encoder) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # torch's threads, which a processor would use, do not outlive a fork.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
     _own.append(encoder)
 
 
