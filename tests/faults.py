@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from image_faults import IMAGE_FAULTS
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.families import Choice, Computed, FuseQKV, Rename, Stack, Transposed
 from megaferry.bridge.families.experts import groups
@@ -545,7 +546,7 @@ PARTICULAR = {
         named="value_multiplier",
     ),
 }
-FAULTS |= PARTICULAR
+FAULTS |= PARTICULAR | IMAGE_FAULTS
 
 
 def table_row(name, fault):

@@ -20,11 +20,19 @@ _ROLES = {
     **dict.fromkeys(("eoi", "image_end", "end_image"), "<eoi>"),
     "context_image": "<image>",
     **{name: f"<{name}>" for name in ("video", "video_start", "video_end", "audio", "boa", "eoa")},
-    **{name: f"<{name}>" for name in ("slice_start", "slice_end", "image_id_start", "image_id_end")},
+    **{
+        name: f"<{name}>" for name in ("slice_start", "slice_end", "image_id_start", "image_id_end")
+    },
 }
 #: Those that some processors spell out themselves.
 _FIXED = [
-    *("<fake_token_around_image>", "<end_of_utterance>", "<global-img>", "[IMG_BREAK]", "[IMG_END]"),
+    *(
+        "<fake_token_around_image>",
+        "<end_of_utterance>",
+        "<global-img>",
+        "[IMG_BREAK]",
+        "[IMG_END]",
+    ),
     *(f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)),
     *("<|image|>", "<|patch|>", "<|image_start|>", "<|image_end|>"),
     *("<|tile_x_separator|>", "<|tile_y_separator|>"),
@@ -85,10 +93,20 @@ VISION = {
         *("qwen3_5_text", {}, _VIT | {"insert_layer_id": 0}, _IDS | {"insert_layer_id": 0}),
         {"patch_size": 4, "scale_resolution": 32, "max_slice_nums": 2},
     ),
-    "exaone4_5": ("exaone4", {}, _QWEN | _WINDOWED | {"num_heads": 4, "num_key_value_heads": 2}, _IDS, _PATCHES),
+    "exaone4_5": (
+        "exaone4",
+        {},
+        _QWEN | _WINDOWED | {"num_heads": 4, "num_key_value_heads": 2},
+        _IDS,
+        _PATCHES,
+    ),
     "qwen2_vl": (
         *("qwen2", _axes(4, 2, 2) | {"head_dim": None}),
-        *({"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4}, _IDS, _PATCHES),
+        *(
+            {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4},
+            _IDS,
+            _PATCHES,
+        ),
     ),
     "qwen2_5_vl": ("qwen2", _axes(2, 3, 3) | {"head_dim": None}, _QWEN | _WINDOWED, _IDS, _PATCHES),
     "glm4v": (
@@ -123,7 +141,15 @@ VISION = {
 }
 #: One of each way in which images enter: as tokens, with positions, deepstack, and a mask.
 GROUPS = ("idefics3", "qwen3_5", "qwen3_vl", "gemma3")
-_OWN_TEXT_TYPE = ("qwen2_vl", "qwen2_5_vl", "glm4v", "glm4v_moe", "ernie4_5_vl_moe", "qwen3_vl", "qwen3_vl_moe")
+_OWN_TEXT_TYPE = (
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "glm4v",
+    "glm4v_moe",
+    "ernie4_5_vl_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 _PROCESSOR = {
     "idefics3": {"image_seq_len": 4},
     "smolvlm": {"image_seq_len": 4},
@@ -156,7 +182,9 @@ def tiny_processor(kind, config):
         extra_special_tokens={f"{role}_token": token for role, token in _ROLES.items()},
     )
     whole = transformers.PROCESSOR_MAPPING[type(config)]
-    dense = transformers.CONFIG_MAPPING[kind.replace("glm4v_moe", "glm4v").replace("3_vl_moe", "3_vl")]
+    dense = transformers.CONFIG_MAPPING[
+        kind.replace("glm4v_moe", "glm4v").replace("3_vl_moe", "3_vl")
+    ]
     images = transformers.IMAGE_PROCESSOR_MAPPING[dense]["torchvision"]
     parts = {"tokenizer": tokenizer, "image_processor": images(**VISION[kind][4])}
     if "video_processor" in whole.get_attributes():
@@ -195,7 +223,9 @@ def save_tiny_vision(folder, kind, *, dtype=torch.float32, save=None, **changes)
     for name, tensor in model.state_dict().items():
         is_norm = ("norm" in name or "ln" in name.split(".")[-2]) and name.endswith("weight")
         is_text = "language_model" in name and "linear_attn" not in name
-        centre = float((is_norm and not (is_centred and is_text)) or name.endswith(("scale", "scalar")))
+        centre = float(
+            (is_norm and not (is_centred and is_text)) or name.endswith(("scale", "scalar"))
+        )
         tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.1 + centre)
     model.save_pretrained(folder, **(save or {}))
     tiny_processor(kind, config).save_pretrained(folder)

@@ -104,7 +104,13 @@ class HFConfig:
             )
         extra = extra if type(extra) is int else 0
         text_plan = partial(
-            build_plan, family, model, extra_layers=extra, loaded=loaded, predicting=predicting, fused=None if loaded else self.fused
+            build_plan,
+            family,
+            model,
+            extra_layers=extra,
+            loaded=loaded,
+            predicting=predicting,
+            fused=None if loaded else self.fused,
         )
         if self.vision:
             return whole_plan(self.vision, names, text_plan, loaded=loaded)

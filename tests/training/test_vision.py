@@ -49,7 +49,10 @@ WAYS = {
     "fsdp_lora": FSDP | LORA,
     "fsdp_frozen": FSDP | {"train.freeze": FROZEN},
 }
-TEXT_ALONE = {"text": LOCAL | {"train.precision": "bf16"}, "fsdp_text": FSDP | {"train.precision": "bf16"}}
+TEXT_ALONE = {
+    "text": LOCAL | {"train.precision": "bf16"},
+    "fsdp_text": FSDP | {"train.precision": "bf16"},
+}
 QUICK = [
     *(("qwen3_vl", way) for way in ("dp", "pp", "resumed", "sparse", "lora", "frozen")),
     *(("gemma3", way) for way in ("cp", "fsdp_sparse")),
@@ -91,7 +94,9 @@ def case_of(kind, way, chats):
 def run(bench, chats, kind, way):
     if f"{kind}_{way}" not in bench.jobs:
         ranks, launch = next(found for found in LAUNCHES if (kind, way) in found[1])
-        bench.run(ranks, {f"{k}_{w}": case_of(k, w, chats) for k, w in launch}, engine=launch is not QUICK)
+        bench.run(
+            ranks, {f"{k}_{w}": case_of(k, w, chats) for k, w in launch}, engine=launch is not QUICK
+        )
     return f"{kind}_{way}"
 
 
@@ -116,8 +121,6 @@ def test_it_gives_the_losses_and_gradients_of_transformers(bench, chats, run, ki
     for name, weight in model.named_parameters():
         if is_frozen(kind, name, job.profile.train.freeze):
             weight.requires_grad_(False)
-        elif weight.requires_grad:
-            weight.grad = torch.zeros_like(weight)
     loss_of = PlainLoss(bench.source(kind), bench.folder, chats["sparse" in way][1])
     assert apart(bench.losses(run), plain_loop(model, job, loss_of, norms)) < 1e-5
     found = bench.metric(run, "grad_norm")
@@ -126,8 +129,14 @@ def test_it_gives_the_losses_and_gradients_of_transformers(bench, chats, run, ki
     # The export has learned the same, and the images have mattered.
     batch = next(b for b in map(batches_of(job).at, range(1, 7)) if b.images)
     with torch.no_grad():
-        trained, found = (loss_of(m.eval(), batch) for m in (model, hf_vision_model(exported(bench, run))))
-        assert abs(found - trained) < 1e-4 < abs(found - loss_of(bench.transformers_model(kind), batch))
+        trained, found = (
+            loss_of(m.eval(), batch) for m in (model, hf_vision_model(exported(bench, run)))
+        )
+        assert (
+            abs(found - trained)
+            < 1e-4
+            < abs(found - loss_of(bench.transformers_model(kind), batch))
+        )
 
 
 @cases(lambda way: "sparse" in way)
@@ -141,7 +150,9 @@ def test_frozen_weights_come_back_as_they_were_and_no_others(bench, run, kind):
     entries = bench.jobs[run].profile.train.freeze
     before, after = bench.transformers_model(kind), hf_vision_model(exported(bench, run))
     for name, weight in before.named_parameters():
-        assert torch.equal(weight, after.get_parameter(name)) == is_frozen(kind, name, entries), name
+        assert torch.equal(weight, after.get_parameter(name)) == is_frozen(kind, name, entries), (
+            name
+        )
 
 
 @cases(lambda way: way in TEXT_ALONE)

@@ -272,6 +272,9 @@ def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None):
     )
     # transformers spends a step at a rate of zero, in which nothing is learned.
     optimizer.step()
+    # A weight that a step does not reach has a gradient of zero, and so keeps its momentum.
+    for weight in trained.values():
+        weight.grad = torch.zeros_like(weight)
     losses = []
     for step in range(1, train.steps + 1):
         schedule.step()
@@ -279,7 +282,6 @@ def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None):
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trained.values(), train.clip_grad).item())
         optimizer.step()
-        # A weight that a step does not reach has a gradient of zero, and so keeps its momentum.
         optimizer.zero_grad(set_to_none=False)
         losses.append(loss.item())
     return losses

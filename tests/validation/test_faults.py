@@ -3,14 +3,15 @@
 import pytest
 
 from faults import FAULTS, PARTICULAR
+from image_faults import IMAGE_FAULTS
 from verifying import first_case, statuses
 
 #: CI leaves every other one of these to `make test-full`.
-SLOW = [*PARTICULAR][1::2]
+SLOW = [*PARTICULAR, *IMAGE_FAULTS][1::2]
 
 
-def test_there_are_eighty_kinds():
-    assert len(FAULTS) >= 80
+def test_there_are_ninety_kinds():
+    assert len(FAULTS) >= 90
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,22 @@ from ....bridge.convert.importing import CHUNK_BYTES
 from ....bridge.model.live import to_torch
 from ....bridge.plan import Plan
 from ....bridge.tensors import TensorStore, read
-from .shards import Slice, shards_of
+from .shards import Shard, Slice, shards_of
 
 
-def freeze(chunks: Sequence[Any], plan: Plan, names: Collection[str]) -> None:
-    """Freeze the weights that hold these Hugging Face tensors."""
+def freeze(chunks: Sequence[Any], plan: Plan, names: Collection[str]) -> list[Shard]:
+    """Freeze the weights that hold these Hugging Face tensors.
+
+    Returns:
+        Those of them under whose key other layers learn.
+    """
+    partly: list[Shard] = []
     for shard in shards_of(chunks, plan):
         first, box = next(iter(shard.boxes.items()))
         key = shard.tensor_at(first)[0]
         if any(move.source in names for _, move in plan.to_megatron.into(key, box)):
+            is_shared = any(name not in names for name in plan.to_megatron.sources(key))
+            partly += [shard] * (is_shared and shard.data.requires_grad)
             shard.data.requires_grad_(False)
     for chunk in chunks:
         for module in chunk.modules():
@@ -28,6 +35,7 @@ def freeze(chunks: Sequence[Any], plan: Plan, names: Collection[str]) -> None:
                 module.frozen_expert_bias |= not module.weight.requires_grad
         if chunk.pre_process:
             pass_gradients(chunk)
+    return partly
 
 
 def pass_gradients(chunk: Any) -> None:

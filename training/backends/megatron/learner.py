@@ -43,7 +43,7 @@ from .freezing import freeze, unchanged
 from .lora import Adapter, add_adapters
 from .microbatches import MicroBatch, micro_batches, own_rows
 from .saving import Saver, publish
-from .shards import Slice, fill, parts_to_write, shards_of
+from .shards import Shard, Slice, fill, parts_to_write, shards_of
 from .state import OptimizerState, saved_state, start_added_tokens
 
 
@@ -79,12 +79,11 @@ class MegatronLearner(Learner):
         resumed = open_checkpoint(job.output, steps_done) if steps_done else None
         saved = resumed and saved_state(resumed, self._saved_plan)
         self._load_weights(saved, hf_config.architecture.vocab_size)
+        self._partly_frozen: list[Shard] = []
         if profile.train.freeze and not profile.train.adapts:
             grown = replace(hf_config, model=self._model)
-            freeze(
-                self.chunks, *frozen_sources(grown, target.names, profile.train, has_images=sees)
-            )
-
+            chosen = frozen_sources(grown, target.names, profile.train, has_images=sees)
+            self._partly_frozen = freeze(self.chunks, *chosen)
         self._ddp = configs.ddp_config(profile, layout)
         self._replicas: list[Any] = [DistributedDataParallel(config, self._ddp, m) for m in wrapped]
         config.finalize_model_grads_func = finalize_model_grads
@@ -179,7 +178,8 @@ class MegatronLearner(Learner):
             kept = sorted(tower.keys() - {shard.key for shard in weights})
             yield from unchanged(self._start.weights(self._plan), kept)
         adapted = {id(adapter.base): adapter for adapter in self._adapters}
-        for shard, part in parts_to_write([*weights, *self._state.shards(weights)]):
+        state = (*self._state.shards(weights), *self._state.blanks(self._partly_frozen))
+        for shard, part in parts_to_write([*weights, *state]):
             # Even for an empty part, because DoRA's merge is a collective of the tensor ranks.
             data = adapted[id(shard.data)].merged() if id(shard.data) in adapted else shard.data
             yield from replace(shard, data=data).slices(part, CHUNK_BYTES)

@@ -6,6 +6,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -73,6 +74,13 @@ class OptimizerState:
                 for name, prefix in _PREFIXES.items():
                     if name != "param" or weight.data.dtype != master.data.dtype:
                         yield replace(master, key=prefix + weight.key, data=state[name])
+
+    def blanks(self, frozen: Sequence[Shard]) -> Iterator[Shard]:
+        """Yield a state of zeros for frozen weights, which share a key with some that learn."""
+        zeros = torch.zeros(max((weight.data.numel() for weight in frozen), default=0))
+        for weight, (name, prefix) in product(frozen, _PREFIXES.items()):
+            if name != "param" or weight.data.dtype != zeros.dtype:
+                yield replace(weight, key=prefix + weight.key, data=zeros[: weight.data.numel()])
 
     def load(self, weights: Sequence[Shard], saved: TensorStore, steps: int) -> None:
         """Load the state of these weights after this many steps."""
