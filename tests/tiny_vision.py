@@ -38,7 +38,8 @@ _FIXED = [
     *("<|tile_x_separator|>", "<|tile_y_separator|>"),
 ]
 _ADDED = [*dict.fromkeys([*_SPECIAL, *_ROLES.values(), *_FIXED])]
-TOKENS = {token: n for n, token in enumerate([*_ADDED, *string.printable[:95], "\n"])}
+# Bytes, since transformers reads the tokenizer of some types as such, whatever its files say.
+TOKENS = {token: n for n, token in enumerate([*_ADDED, *string.printable[:94], "Ġ", "Ċ"])}
 IMAGE, BOI, EOI, VIDEO = (TOKENS[f"<{name}>"] for name in ("image", "boi", "eoi", "video"))
 
 _VIT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -173,9 +174,10 @@ def template(placeholder):
 
 
 def tiny_processor(kind, config):
-    core = tokenizers.Tokenizer(tokenizers.models.BPE(TOKENS, [], unk_token="<unk>"))
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(TOKENS, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.add_special_tokens(_ADDED)
-    core.decoder = tokenizers.decoders.Fuse()
+    core.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core,
         **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"},

@@ -141,7 +141,7 @@ def map_config(entries: Mapping[str, Any], options: Convert) -> HFConfig:
             reason = "has experts for images, so no text model of transformers could hold it"
             fates.append(Fate(TEXT, "refused", reason))
         fates += [Fate(name, "ignored", WRAPPER.reason) for name in own]
-        return replace(text, fates=fates, text_only=True)
+        return replace(text, entries=_alone(text, options), fates=fates, text_only=True)
     if not vision:
         raise InputError(
             f"{entries.get('model_type')} is a multimodal model, and only its text model converts",
@@ -167,6 +167,18 @@ def _map_text(family: Family, entries: Mapping[str, Any], options: Convert) -> H
         entries = _unquantized(entries)
     mapped = family.map_config(entries, options.ignore_fields)
     return HFConfig(entries, entries, family, [*mapped.fates, *fates], mapped.model, quantization)
+
+
+def _alone(text: HFConfig, options: Convert) -> dict[str, Any]:
+    """Return a text model's config without the entries that only its wrapper knew."""
+    plain = family_of(text.entries["model_type"]).map_config(text.entries, options.ignore_fields)
+    unknown = {
+        f.name for f in plain.fates if f.fate == "refused" and f.reason.startswith("unknown")
+    }
+    entries = {name: value for name, value in text.entries.items() if name not in unknown}
+    if text.model and entries.get("head_dim", 0) is None:
+        entries["head_dim"] = text.model.kv_channels
+    return entries
 
 
 def _unquantized(entries: Mapping[str, Any]) -> dict[str, Any]:

@@ -136,7 +136,9 @@ class ModalExperts(MoELayer):
         """Give each token the output of its own mixture."""
         routed = super().postprocess(output, None)
         if self.of_images is not None:
+            # Megatron hands sequences that were joined end to end to a mixture as a batch again.
+            marked = self.of_images.T.reshape(routed.shape[1], -1)
             # All tokens pass both, so that every expert-parallel rank takes part in each exchange.
-            others = self.vision_moe_layer(shared[0], padding_mask=~self.of_images.T)[0]
-            routed = torch.where(self.of_images[..., None], others, routed)
+            others = self.vision_moe_layer(shared[0], padding_mask=~marked)[0]
+            routed = torch.where(marked.T[..., None], others, routed)
         return routed if shared[1] is None else routed + shared[1]

@@ -68,7 +68,8 @@ def add_vision(chunk: Any, vision: Vision) -> None:
             layer.register_forward_hook(partial(_add_deepstack, number))
     for layer in chunk.decoder.layers:
         if isinstance(mlp := getattr(layer, "mlp", None), ModalExperts):
-            mlp.vision_moe_layer.requires_grad_().router.frozen_expert_bias = False
+            resting: Any = mlp.vision_moe_layer
+            resting.requires_grad_().router.frozen_expert_bias = False
             layer.register_forward_pre_hook(_mark_images, with_kwargs=True)
     inlet = _Inlet(chunk, vision)
     chunk.register_forward_pre_hook(inlet.take, with_kwargs=True)

@@ -67,7 +67,7 @@ class Loader:
         for piece in slices:
             leaf = within_layer(piece.key)
             others = (piece.key.removesuffix(leaf) + other for other in renamed[leaf])
-            key = next((key for key in (piece.key, *others) if key in present), piece.key)
+            key = str(next((key for key in (piece.key, *others) if key in present), piece.key))
             piece.key = stored_key(found.renumbered.get(key, key), self._checkpoint.prefix)
         return slices
 

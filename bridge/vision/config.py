@@ -78,6 +78,8 @@ def text_model(
         usual = vision.text if vision else f"{wrapper.get('model_type')}_text"
         family = family_of(text.setdefault("model_type", usual))
     text = {name: wrapper[name] for name in _INHERITED if name in wrapper} | text
+    if wrapper.get("eos_token_id") is not None:
+        text["eos_token_id"] = wrapper["eos_token_id"]  # That is where `generate` stops.
     text["architectures"] = [family.architecture]
     if _TIED in wrapper and not (vision and vision.text_may_tie and text.get(_TIED)):
         text[_TIED] = wrapper[_TIED]
@@ -135,7 +137,7 @@ def _text_problems(family: VisionFamily, model: Architecture) -> Iterator[str]:
 def _axes(family: VisionFamily, text: Mapping[str, Any], model: Architecture) -> tuple[int, ...]:
     if not family.axes:
         return ()
-    rope: Mapping[str, Any] = next(filter(None, map(text.get, _ROPES)), {})
+    rope = next(filter(None, map(text.get, _ROPES)), dict[str, Any]())
     count = int(model.kv_channels * model.rotary_percent) // 2
     sections = [number(size, int, least=0) for size in rope.get(_SECTIONS, family.axes.sections)]
     fits = len(sections) == 3 and max(sections) <= model.kv_channels * 32

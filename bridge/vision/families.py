@@ -64,8 +64,13 @@ MINICPMV4_6 = VisionFamily(
 )
 
 _BLOCK, _LAYER = "vision_tower.encoder.blocks.{n}.", "vision_tower.layers.{n}."
-_MOON_MODULES = {"norm0": "norm1", "norm1": "norm2", "wo": "attn.proj"}
-_MOON_MODULES |= {"mlp.fc0": "mlp.fc1", "mlp.fc1": "mlp.fc2"}
+_MOON_MODULES = {
+    "norm0": "norm1",
+    "norm1": "norm2",
+    "wo": "attn.proj",
+    "mlp.fc0": "mlp.fc1",
+    "mlp.fc1": "mlp.fc2",
+}
 _PATCHES = "vision_tower.patch_embed"
 _MOON_TABLE = f"{_PATCHES}.pos_emb."
 _MOON: dict[str, Forms] = {

@@ -145,6 +145,23 @@ def test_text_only_gives_a_text_model_that_computes_the_same(kind, tmp_path, rou
     assert verified(source, tmp_path / "ckpt", "convert.text_only=true").verdict == "passed"
 
 
+def test_what_text_only_keeps_of_a_published_config_is_a_text_models(real_configs):
+    for file in real_configs.glob("*/config.json"):
+        config = (
+            map_config(json.loads(file.read_text()), TEXT_ONLY.convert)
+            if "text_config" in file.read_text()
+            else None
+        )
+        if config and not config.architecture.image_ffn_hidden_size:
+            assert map_config(config.entries, OPTIONS).architecture.num_layers, file
+
+
+def test_text_only_stops_where_the_whole_model_does(tmp_path):
+    edit_config(source := save_tiny_vision(tmp_path / "source", "gemma3"), eos_token_id=[2, 7])
+    config = map_config(json.loads((source / "config.json").read_text()), TEXT_ONLY.convert)
+    assert config.entries["eos_token_id"] == [2, 7]
+
+
 def test_another_tools_checkpoint_is_exported_with_a_config_alone(tmp_path):
     source = save_tiny_vision(tmp_path / "source", "gemma3")
     checkpoint = AutoBridge.import_ckpt(source, tmp_path / "ckpt")

@@ -54,4 +54,5 @@ class PlainLoss:
         text = processor.apply_chat_template(messages, add_generation_prompt=len(messages) == 1)
         images = [str(self._folder / part["image"]) for part in parts if "image" in part]
         given = {"images": [images]} if images else {}
-        return processor(text=[text], **given, return_tensors="pt", add_special_tokens=False)
+        made = processor(text=[text], **given, return_tensors="pt", add_special_tokens=False)
+        return made.to(torch.float32)

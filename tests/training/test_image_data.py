@@ -253,7 +253,7 @@ def test_options_change_the_processor_that_is_exported(model, folder):
     words = Vocabulary(hub.read_assets(model), len(TOKENS), profile)
     assert json.loads(words.assets["processor_config.json"])["image_processor"]["size"] == size
     assert max(i.stop - i.start for i in first_batch(prepare_data(profile, words)).images) == 2
-    with pytest.raises(InputError, match="no setting max_pixel\\b"):
+    with pytest.raises(InputError, match=r"no setting max_pixel\b"):
         prepared(model, path, **{"data.image_options.max_pixel": 5})
 
 

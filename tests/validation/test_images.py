@@ -1,4 +1,4 @@
-"""Every vision family passes the gates with images in its probes, and a gate says if it had none."""
+"""Every vision family passes the gates with images in its probes, or says that it had none."""
 
 import pytest
 
@@ -26,8 +26,8 @@ def test_every_gate_passes_and_a_fault_in_the_tower_is_placed(kind, tmp_path):
     assert gate(evidence, "logits").metrics["images"] == 3
 
     def spoil(tensors):
-        in_tower = (n for n in sorted(tensors) if "vis" in n and ".0." in n and "mlp" in n)
-        next(tensors[n] for n in in_tower if tensors[n].dim() == 2 and "merger" not in n).mul_(1.1)
+        in_tower = (n for n in sorted(tensors) if "vis" in n and ".0." in n and "norm" not in n)
+        next(tensors[n] for n in in_tower if tensors[n].dim() == 2 and "merger" not in n)[0].neg_()
 
     edit_tensors(source, spoil)
     evidence = verified(source, checkpoint)

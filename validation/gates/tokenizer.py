@@ -12,6 +12,7 @@ from ..evidence import Findings, Location, judged, skipped
 from ..subject import Subject
 
 _AWKWARD = "  Two  spaces,\ta tab,\r\nnaïve café, 12345.678, 漢字, Привет, 🙂 and a last space "
+_STOP = "eos_token_id"
 _CHAT = [
     {"role": "user", "content": "Where is the ferry?"},
     {"role": "assistant", "content": "At the other shore."},
@@ -47,7 +48,7 @@ def _behaviour(folder: Path) -> dict[str, Any]:
         return {}
     text = default_text()[:20_000] + _AWKWARD + "".join(sorted(tokenizer.all_special_tokens))
     configs = [folder / name for name in (hub.CONFIG, "generation_config.json")]
-    stops = [read_json(path).get("eos_token_id") for path in configs if path.exists()]
+    stops = [_stops(read_json(path)) for path in configs if path.exists()]
     chat = _rendered(
         lambda: tokenizer.apply_chat_template(_CHAT, tokenize=False, add_generation_prompt=True)
     )
@@ -58,6 +59,12 @@ def _behaviour(folder: Path) -> dict[str, Any]:
         "chat_template": (tokenizer.chat_template, chat),
         "stop_tokens": (tokenizer.eos_token_id, stops),
     }
+
+
+def _stops(config: dict[str, Any]) -> object:
+    """A multimodal model stops where its text model does, unless it says otherwise."""
+    own = config.get(_STOP)
+    return (config.get("text_config") or config).get(_STOP) if own is None else own
 
 
 def _rendered(render: Callable[[], str]) -> str:

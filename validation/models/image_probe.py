@@ -24,8 +24,12 @@ IMAGES = "images"
 _SIZES = ((6, 4), (3, 5), (2, 2))
 #: Past this many tokens, tiles and a third image cost more time than they are worth.
 _AMPLE = 512
-_UNTILED = {"do_image_splitting": False, "crop_to_patches": False, "slice_mode": False}
-_UNTILED |= {"max_patches": 1}
+_UNTILED = {
+    "do_image_splitting": False,
+    "crop_to_patches": False,
+    "slice_mode": False,
+    "max_patches": 1,
+}
 
 
 class NoImages(Exception):

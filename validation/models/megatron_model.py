@@ -103,7 +103,9 @@ def images_of(probe: Probe) -> dict[str, Any]:
     """Return the argument by which Megatron's model gets a probe's images, if it has any."""
     if not probe.images:
         return {}
-    placed = [Image(0, *place, inputs.copy) for *place, inputs in probe.images.each]  # pyright: ignore[reportArgumentType]
+    placed = [
+        Image(0, start, stop, grid, made.copy) for start, stop, grid, made in probe.images.each
+    ]
     return {"images": Images(probe.ids[None], probe.positions[None], placed)}
 
 

@@ -4,6 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false
 
+from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -69,19 +70,15 @@ def load(subject: Subject, dtype: torch.dtype, scratch: Path) -> Any:
     elif quantization:
         kind = FineGrainedFP8Config if isinstance(quantization, BlockFP8) else Mxfp4Config
         options["quantization_config"] = kind(dequantize=True)
-    if streams:
-        # With next to no room granted, every layer stays on disk until its turn.
-        room: dict[Any, int] = {device().index: 1} if device().type == "cuda" else {}
-        options |= {"max_memory": room | {"cpu": 1}, "offload_folder": str(scratch)}
     if source.is_wrapped:
         options["key_mapping"] = {WRAPPERS: ""}
     try:
         config = config_of(subject, folder)
+        options |= _on_disk(subject, config, scratch) if streams else {"device_map": {"": device()}}
         model: Any = auto_class(subject, config).from_pretrained(
             folder,
             config=config,
             dtype=stored,
-            device_map="auto" if "max_memory" in options else {"": device()},
             # A tower's scores would fill the memory, and both sides have the same tower.
             attn_implementation={"": "eager", TEXT: "eager", TOWER: "sdpa"}
             if source.config.vision
@@ -95,6 +92,29 @@ def load(subject: Subject, dtype: torch.dtype, scratch: Path) -> Any:
     if stored != dtype:
         _widen(model, dtype)
     return model.eval()
+
+
+def _on_disk(subject: Subject, config: Any, scratch: Path) -> dict[str, Any]:
+    """Return the options by which every layer of the text model stays on disk until its turn."""
+    options: dict[str, Any] = {"offload_folder": str(scratch)}
+    if not subject.source.config.vision:
+        room: dict[Any, int] = {device().index: 1} if device().type == "cuda" else {}
+        return options | {"device_map": "auto", "max_memory": room | {"cpu": 1}}
+    with torch.device("meta"):
+        whole = auto_class(subject, config).from_config(deepcopy(config))
+    text = {whole.get_decoder(), whole.get_output_embeddings()}
+
+    def places(module: nn.Module, path: str) -> Iterator[tuple[str, object]]:
+        for name, child in module.named_children():
+            if child in text:
+                yield path + name, "disk"
+            elif text.isdisjoint(child.modules()):
+                # Towers read weights of modules that they do not call, so they are held whole.
+                yield path + name, device().index if device().type == "cuda" else "cpu"
+            else:
+                yield from places(child, f"{path}{name}.")
+
+    return options | {"device_map": dict(places(whole, ""))}
 
 
 def auto_class(subject: Subject, config: Any) -> Any:

@@ -91,9 +91,12 @@ class Reference:
         def before(module: nn.Module, tap: Tap) -> Any:
             return module.register_forward_pre_hook(lambda _, args: expected.keep(tap, args[0]))
 
+        def after(module: nn.Module, tap: Tap) -> Any:
+            return module.register_forward_hook(lambda _, __, output: expected.keep(tap, output))
+
         has_images = bool(expected.probes[0].images)
         if self._vision and has_images:
-            yield from watch_reference(self.model, self._layers, self._vision, expected)
+            yield from watch_reference(self.model, [*self._layers], self._vision, expected)
         yield self._layers[0].register_forward_pre_hook(lambda _, a: (nudged(a[0]), *a[1:]))
         yield before(self._layers[0], EMBEDDING)
         for module in self._decoder.modules():
@@ -103,9 +106,7 @@ class Reference:
             *mixers, last = self._model.kinds_of(number)
             for mixer in mixers:
                 yield from self._watch_mixer(expected, layer, Tap(number, mixer.module))
-            yield layer.register_forward_hook(
-                lambda _, __, output, tap=Tap(number, last.module): expected.keep(tap, output)  # noqa: B008
-            )
+            yield after(layer, Tap(number, last.module))
             for name, module in layer.named_modules():
                 if name.rpartition(".")[2] == "indexer":
                     yield module.register_forward_hook(partial(_on_indexer, expected, number))

@@ -19,8 +19,12 @@ CAP, FAR_CAP = 2e-4, 5e-2
 IN_FP64 = "compared in fp64, because this model's rounding in fp32 is above the cap"
 
 
-_WORDS = {"self_attention": "attention", "mlp": "MLP", "vision": "vision tower"}
-_WORDS |= {"deepstack": "deepstack features"}
+_WORDS = {
+    "self_attention": "attention",
+    "mlp": "MLP",
+    "vision": "vision tower",
+    "deepstack": "deepstack features",
+}
 
 
 class Tap(NamedTuple):

@@ -62,7 +62,8 @@ def _images(part: Batch, loader: Loader, *, end_to_end: bool) -> Any:
         inputs = partial(loader.take, ((stored,),))
         placed.append(Image(row, before + start, before + stop, grid, inputs))
     shape = (1, -1) if end_to_end else part.inputs.shape
-    return Images(*(torch.from_numpy(a).view(shape) for a in (part.inputs, part.positions)), placed)
+    tokens, positions = (torch.from_numpy(a).view(shape) for a in (part.inputs, part.positions))
+    return Images(tokens, positions, placed)
 
 
 def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
