@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 
 from megaferry.bridge.families import family_of
 from megaferry.bridge.families.registry import BUILT_IN
+from megaferry.bridge.vision.families import VISION_FAMILIES
 from megaferry.common import limits
 from megaferry.profiles import Profile
 from megaferry.profiles.section import Needs
@@ -69,6 +70,16 @@ def families():
     return _table(["`model_type`", "Model", "Kinds of layer", "Needs our layers for"], *rows)
 
 
+def vision():
+    rows = []
+    for name, family in VISION_FAMILIES.items():
+        ways = {"positions on three axes": family.axes, "deepstack": family.deepstack}
+        ways |= {"a two-way mask": family.two_way, "experts of their own": "ernie" in name}
+        text = getattr(family.text, "model_type", family.text)
+        rows.append([f"`{name}`", f"`{text}`", ", ".join(way for way in ways if ways[way])])
+    return _table(["`model_type`", "Its usual text model", "Beside tokens, images bring"], *rows)
+
+
 def stated_limits():
     found = (limit for limit in vars(limits).values() if isinstance(limit, limits.Limit))
     rows = ([limit.what, f"{limit.most:,}", limit.usual] for limit in found)
@@ -78,7 +89,7 @@ def stated_limits():
 def pages():
     """Yield each page with the text that it should have."""
     tables = {"settings.md": settings(), "families.md": families(), "limits.md": stated_limits()}
-    for name, table in tables.items():
+    for name, table in (tables | {"vision.md": vision()}).items():
         before, _, _, after = _GENERATED.split((DOCS / name).read_text())
         yield DOCS / name, f"{before}<!-- make docs -->\n{table}<!-- end -->{after}"
 

@@ -229,6 +229,9 @@ def save_tiny_vision(folder, kind, *, dtype=torch.float32, save=None, **changes)
             (is_norm and not (is_centred and is_text)) or name.endswith(("scale", "scalar"))
         )
         tensor.copy_(torch.randn(tensor.shape, generator=generator) * 0.1 + centre)
+        if kind == "gemma4" and "q_norm" in name:
+            # Its scores are not scaled. Unless these do it, one rounding is 1e-2 in four steps.
+            tensor.mul_(0.2)
     model.save_pretrained(folder, **(save or {}))
     tiny_processor(kind, config).save_pretrained(folder)
     return Path(folder)

@@ -147,13 +147,9 @@ def test_text_only_gives_a_text_model_that_computes_the_same(kind, tmp_path, rou
 
 def test_what_text_only_keeps_of_a_published_config_is_a_text_models(real_configs):
     for file in real_configs.glob("*/config.json"):
-        config = (
-            map_config(json.loads(file.read_text()), TEXT_ONLY.convert)
-            if "text_config" in file.read_text()
-            else None
-        )
-        if config and not config.architecture.image_ffn_hidden_size:
-            assert map_config(config.entries, OPTIONS).architecture.num_layers, file
+        if "text_config" in (entries := json.loads(file.read_text())):
+            kept = map_config(entries, TEXT_ONLY.convert).entries
+            assert map_config(kept, OPTIONS).model, file
 
 
 def test_text_only_stops_where_the_whole_model_does(tmp_path):
