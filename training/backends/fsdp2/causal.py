@@ -120,7 +120,10 @@ class CausalLM(Wrapper):
                 pad_sequence(list(packs.flatten().tensor_split(starts)), True, padding)
                 for packs, padding in ((inputs, 0), (labels, IGNORED), (positions >= 0, 0))
             )
-        options |= _beside(inputs, images) if images else {}
+        if images:
+            options |= _beside(
+                inputs, images, cast("Any", self.model).get_input_embeddings().weight.dtype
+            )
         result = self.model(input_ids=inputs, use_cache=False, **options)
         logits = result.logits.flatten(end_dim=1).float()
         losses = cross_entropy(logits, labels.flatten(), reduction="none")
@@ -153,14 +156,14 @@ def components_of(model: Any) -> dict[str, str]:
     return {name: component_of(vision, name) if vision else "language" for name in names}
 
 
-def _beside(inputs: Tensor, images: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _beside(inputs: Tensor, images: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
     """Return the images' arguments. Those with a value for each token get it by the token's id."""
     own, arguments = images["input_ids"], dict[str, Tensor]()
     for name, value in images.items():
         if name.endswith("token_type_ids"):
             arguments[name] = torch.isin(inputs, own[value > 0]).to(value.dtype)
         elif name not in ("input_ids", "attention_mask"):
-            arguments[name] = value
+            arguments[name] = value.to(dtype) if value.is_floating_point() else value
     return arguments
 
 
