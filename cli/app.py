@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import convert, data, housekeeping, inspect, migrate, port, service, train, verify
+from . import convert, data, evaluate, housekeeping, inspect, migrate, port, service, train, verify
 from .output import quieten_dependencies
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("export")(convert.export_checkpoint)
 app.command("verify")(verify.verify)
 app.command("data")(data.data)
 app.command("train")(train.train)
+app.command("eval")(evaluate.evaluate)
 app.command("port")(port.port)
 for _command in (service.up, service.nightly, service.join):
     app.command(rich_help_panel="Service")(_command)

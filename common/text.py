@@ -26,6 +26,13 @@ def size(count: float) -> str:
     return f"{count / 1e3:,.0f} kB"
 
 
+def duration(seconds: float) -> str:
+    """Show a time in the unit that suits it."""
+    if seconds >= 6000:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 100 else f"{seconds:.0f} s"
+
+
 def bytes_done(earlier: int, done: int, total: int, seconds: float) -> str:
     """Show how far a copy has come: by an earlier run, and by this one in these seconds."""
     rate = max(done, 1) / seconds

@@ -8,6 +8,7 @@ from ..common.fingerprints import digest, key
 from ..profiles.stored import fingerprint
 from ..tasks import training
 from ..tasks.conversion import convert, map_checkpoint
+from ..tasks.evaluation import evaluate
 from ..tasks.preflight.request import Request
 from ..tasks.preflight.training import TrainingJob, preflight_training
 from ..tasks.reporting import report
@@ -16,7 +17,7 @@ from ..tasks.runs.receipts import listing_of
 from ..tasks.tracking.tracker import Tracker, tracked
 from ..tasks.verification import verify_export
 from ..training.backends.base import backend_of
-from ..training.backends.checkpoints import iteration
+from ..training.backends.checkpoints import best_iteration, last_iteration
 from ..validation.evidence import Evidence, Findings, skipped
 from .job import job, passed
 
@@ -76,14 +77,26 @@ def train_and_export(given: TrainingJob, tracker: Tracker, verb: str) -> Finding
     folder = given.folder
     named = ["megaferry", verb, *filter(None, [given.subject])]
     command = shlex.join([*named, "--out", str(folder.path), *given.profile.flags()])
-    last = iteration(folder.trained, given.profile.train.steps)
-    if last.exists():
+    last = partial(last_iteration, folder.trained, given.profile.train)
+    if last().exists():
         training.check_trained(given)
     work = partial(training.train, given, tracker, command)
     findings = folder.trained_once(work, inputs=given.fingerprints, last=last)
     if not findings.holds(("train",)):
         return findings + skipped("export", "there is no trained model")
-    return findings + _export(given, last, command)
+    best = given.profile.train.keep_best and best_iteration(folder.trained)
+    findings += _export(given, best or last(), command)
+    return findings + _evaluate(given) if findings.holds(("export",)) else findings
+
+
+def _evaluate(given: TrainingJob) -> Findings:
+    settings, start = given.profile.eval, given.start
+    if not (settings.tasks or (settings.answers and start.data and start.data.validation)):
+        return Findings()
+    tasks = digest([settings.task_path.expanduser()]) if settings.task_path else None
+    models = listing_of(given.export), start.fingerprint
+    inputs = fingerprint("evaluate", given.profile, models, start.data_digest, tasks)
+    return given.folder.once("evaluate", partial(evaluate, given), inputs=inputs)
 
 
 def _export(given: TrainingJob, last: Path, command: str) -> Findings:

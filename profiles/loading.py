@@ -11,10 +11,12 @@ from pydantic import ValidationError
 from ..common import limits
 from ..common.errors import InputError, listed
 from ..common.secrets import note_secrets
+from .foreign import OURS
 from .reading import parse_yaml, read_yaml
 from .settings import PASSED_ON, Profile, dotted, override_of
 
 _SHIPPED = Path(__file__).parent / "shipped"
+_LENGTHS = ("train.steps", "train.epochs")
 
 
 def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] = ()) -> Profile:
@@ -29,10 +31,9 @@ def load_profile(profiles: Sequence[str | Path] = (), overrides: Sequence[str] =
     """
     flat: dict[str, Any] = {}
     for profile in profiles:
-        flat.update(dotted(_read(profile)))
+        _merge(flat, _read(profile), f"the profile {profile}")
     for override in overrides:
-        flat.update(dotted(_parse(override)))
-
+        _merge(flat, _parse(override), f"the setting {override}")
     note_secrets(flat)
     known = Profile().flat()
     problems: list[str] = []
@@ -74,6 +75,17 @@ def is_shipped(profile: str) -> bool:
     return profile in (path.stem for path in _SHIPPED.glob("*.yaml"))
 
 
+def _merge(flat: dict[str, Any], later: dict[str, Any], origin: str) -> None:
+    """Let later settings win, also over the other way to give a run's length."""
+    given = dict(dotted(later))
+    lengths = [key for key in _LENGTHS if given.get(key) is not None]
+    if len(lengths) > 1:
+        raise InputError(f"{origin} has both {' and '.join(lengths)}", "Keep one of them.")
+    for key in _LENGTHS if lengths else ():
+        flat.pop(key, None)
+    flat.update(given)
+
+
 def _too_large(profile: Profile) -> Iterator[str]:
     train, parallel, machine = profile.train, profile.parallel, profile.machine
     ranks = parallel.tp * parallel.pp * parallel.cp * (parallel.dp or 1)
@@ -104,6 +116,8 @@ def _place(nested: dict[str, Any], key: str, value: Any) -> None:
 
 def _unknown(key: str, known: list[str]) -> str:
     group, _, name = key.rpartition(".")
+    if ours := OURS.get(name.lower().replace("-", "_")):
+        return f"{key} is unknown; did you mean {ours}?"
     same_name = [real for real in known if real.endswith(f".{name}")]
     nearest = same_name or difflib.get_close_matches(key, known, n=1, cutoff=0)
     extra = f" A plugin's own go under {group}.extra." if f"{group}.extra." in PASSED_ON else ""

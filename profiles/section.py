@@ -19,6 +19,7 @@ class Affects(StrEnum):
     #: How training is carried out. A run resumes with any value.
     EXECUTION = "execution"
     EXPORT = "export"
+    EVALUATION = "evaluation"
     NOTHING = "nothing"
 
 
@@ -31,6 +32,10 @@ class Needs(StrEnum):
     TOKENS = "a transformers model; the plugins decide this"
     ADAPTERS = "train.recipe=lora or dora"
     DECAY = "a train.schedule that decays"
+    WSD = "train.schedule=wsd"
+    DPO = "train.objective=dpo"
+    DISTILL = "train.objective=distill"
+    TASKS = "eval.tasks"
     FP8 = "train.precision=fp8"
     EXPERTS = "a mixture of experts"
     DATA = "data.path"

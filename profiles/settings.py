@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, cast
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
 from pydantic import ByteSize, Field, PositiveInt
 from pydantic.fields import FieldInfo
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from .cluster import Cluster, Machine, NVRxStragglerDetectionConfig, Restarts
 from .fsdp import Fsdp, Model
 from .section import Affects, Many, Needs, Section, setting
-from .training import Data, Lora, Parallel, Train
+from .training import Data, Distill, Dpo, Eval, Lora, Parallel, Train
 
 #: The groups whose keys are not ours, and are passed on as they are.
 PASSED_ON = (
@@ -69,9 +69,17 @@ class Profile(Section):
     train: Train = Field(default_factory=Train)
     data: Data = Field(default_factory=Data)
     lora: Lora = Field(default_factory=Lora)
+    dpo: Dpo = Field(default_factory=Dpo)
+    distill: Distill = Field(default_factory=Distill)
+    eval: Eval = Field(default_factory=Eval)
     stragglers: NVRxStragglerDetectionConfig = Field(default_factory=NVRxStragglerDetectionConfig)
     restarts: Restarts = Field(default_factory=Restarts)
     megatron: dict[str, Any] = setting({}, "Fields of `TransformerConfig`.", Needs.MEGATRON)
+
+    def changing(self, **sections: dict[str, Any]) -> Self:
+        """Return these settings with other values in some sections."""
+        own = {name: getattr(self, name).model_copy(update=to) for name, to in sections.items()}
+        return self.model_copy(update=own)
 
     def flat(self) -> dict[str, Any]:
         """Return the settings under their dotted keys."""

@@ -6,13 +6,14 @@ from ..common.fingerprints import key
 from .section import Affects
 from .settings import Profile, changed, declared
 
-type Stage = Literal["import", "verify", "train", "export"]
+type Stage = Literal["import", "verify", "train", "export", "evaluate"]
 
 _DEPENDS_ON: dict[Stage, set[Affects]] = {
     "import": {Affects.IMPORT},
     "verify": {Affects.IMPORT, Affects.VERIFICATION},
     "train": {Affects.INPUTS, Affects.TRAINING, Affects.EXECUTION},
     "export": {Affects.EXPORT, Affects.VERIFICATION},
+    "evaluate": {Affects.EVALUATION},
 }
 #: Keys of format 1 hold all of these, changed or not. A new setting never goes here.
 _FORMAT_1 = {

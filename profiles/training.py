@@ -48,6 +48,9 @@ class Train(Section):
     recipe: Literal["pretrain", "sft", "lora", "dora"] = setting(
         "pretrain", "`pretrain` learns every token, and the others a chat's answers.", _TOKENS
     )
+    objective: Literal["next_token", "dpo", "distill"] = setting(
+        "next_token", "What is minimized.", _TOKENS
+    )
     backend: Literal["megatron", "fsdp2"] = setting("megatron", "What holds the model.")
     plugin: Names = setting((), "Modules, or files ending in `.py`.", Affects.INPUTS, Needs.FSDP2)
     init: Literal["pretrained", "random"] = setting(
@@ -58,14 +61,22 @@ class Train(Section):
         (), "`vision`, `projector`, `language`, or globs of Hugging Face's weight names.", _TOKENS
     )
     steps: PositiveInt = setting(6, "Optimizer steps.", _EXECUTION)
+    epochs: PositiveFloat | None = setting(
+        None, "Passes over the data, in place of `steps`. The later one wins.", _EXECUTION, _TOKENS
+    )
     seq_len: PositiveInt = setting(32, "Tokens in a sequence. With `data.path`, 128.", _TOKENS)
-    global_batch: PositiveInt = setting(4, "Sequences in a step. Its passes' gradients add up.")
+    global_batch: PositiveInt = setting(4, "Sequences in a step, or pairs of them under DPO.")
     micro_batch: Count = setting(
         None, "Sequences in a pass. Unset: up to 2,048 tokens.", _EXECUTION
     )
     lr: PositiveFloat = setting(1e-4, "The highest learning rate.")
-    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate decays.")
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = setting(
+        "constant", "How the rate decays."
+    )
     warmup_steps: NonNegativeInt = setting(0, "The steps over which it rises.")
+    decay_steps: Count = setting(
+        None, "The last steps, over which it falls. Unset: a tenth.", _EXECUTION, Needs.WSD
+    )
     min_lr: NonNegativeFloat = setting(0.0, "The rate one step after the last.", Needs.DECAY)
     adam_beta1: Fraction = setting(0.9, "AdamW's.")
     adam_beta2: Fraction = setting(0.999, "AdamW's.")
@@ -86,10 +97,22 @@ class Train(Section):
         "auto", "`auto` is `te` wherever it can run.", _EXECUTION, Affects.VERIFICATION, _MEGATRON
     )
     validate_every: Count = setting(
-        None, "Steps between validations. Unset: only at the end.", _EXECUTION, Needs.VALIDATION
+        None,
+        "Steps between validations. Unset: before and after, or a tenth with the next two.",
+        _EXECUTION,
+        Needs.VALIDATION,
+    )
+    keep_best: bool = setting(
+        False,
+        "Keep and export the step with the lowest validation loss.",
+        _EXECUTION,
+        Needs.VALIDATION,
+    )
+    early_stop: Count = setting(
+        None, "Stop after this many validations without a new best.", _EXECUTION, Needs.VALIDATION
     )
     validation_batches: Count = setting(
-        None, "Batches in each. Unset: all.", _EXECUTION, Needs.VALIDATION
+        None, "Batches in a validation. Unset: all.", _EXECUTION, Needs.VALIDATION
     )
     save_every: Count = setting(None, "Steps between saves. Unset: only at the end.", _EXECUTION)
     keep_last: Count = setting(None, "The checkpoints to keep. Unset: all.", _EXECUTION)
@@ -99,6 +122,11 @@ class Train(Section):
     def adapts(self) -> bool:
         """Whether the model's weights stay frozen, and adapters are trained."""
         return self.recipe in ("lora", "dora")
+
+    @property
+    def sequences_per_row(self) -> int:
+        """How many sequences a batch has for each that it counts."""
+        return 2 if self.objective == "dpo" else 1
 
     @property
     def dtype(self) -> str:
@@ -117,6 +145,37 @@ class Lora(Section):
     targets: Names = setting((), "transformers' names, such as `[q_proj, v_proj]`. Unset: all.")
 
 
+class Dpo(Section):
+    """Direct preference optimization. The reference is the starting model."""
+
+    tags = (Affects.TRAINING, Needs.DPO)
+    beta: PositiveFloat = setting(0.1, "The higher, the closer it stays to the starting model.")
+
+
+class Distill(Section):
+    """Learning a teacher's distribution over the next token."""
+
+    tags = (Affects.TRAINING, Needs.DISTILL)
+    teacher: str | None = setting(
+        None, "A model or a checkpoint with the same tokenizer.", Affects.INPUTS
+    )
+    temperature: PositiveFloat = setting(1.0, "Divides the logits of both.")
+    weight: Annotated[float, Field(gt=0, le=1)] = setting(
+        0.5, "The divergence's share of the loss. The rest is cross-entropy."
+    )
+
+
+class Eval(Section):
+    """What the models before and after training are asked, in transformers."""
+
+    tags = (Affects.EVALUATION, _TOKENS)
+    answers: Annotated[int, Field(ge=0, le=100)] = setting(3, "Held-out prompts to answer.")
+    answer_tokens: Annotated[int, Field(gt=0, le=8192)] = setting(48, "The longest answer.")
+    tasks: Names = setting((), "lm-evaluation-harness's. The extra `eval` installs it.")
+    task_path: Path | None = setting(None, "A folder with tasks of your own.", Needs.TASKS)
+    limit: Count = setting(None, "Examples of each task. Unset: all.", Needs.TASKS)
+
+
 class Columns(Section):
     """The user's names for the columns of rows. Those that are named decide a row's form."""
 
@@ -126,6 +185,8 @@ class Columns(Section):
     messages: str | None = setting(None, "The one that holds a chat's messages.")
     prompt: str | None = setting(None, "The one that holds what the user says.")
     completion: str | None = setting(None, "The one that holds the answer to that.")
+    chosen: str | None = setting(None, "The one that holds the better answer.", Needs.DPO)
+    rejected: str | None = setting(None, "The one that holds the worse answer.", Needs.DPO)
     system: str | None = setting(None, "The one that holds a system message.")
     tools: str | None = setting(None, "The one that holds the tools that may be called.")
     images: str | None = setting(None, "The one that holds a chat's images.")
@@ -148,8 +209,11 @@ class Data(Section):
     template_arguments: dict[str, Any] = setting(
         {}, "Variables for the template, such as `enable_thinking`.", _TOKENS, Needs.DATA
     )
-    may_drop: Many[Literal["messages", "tool_calls", "reasoning"]] = setting(
-        (), "What the template need not write. A refusal becomes a warning.", _TOKENS, Needs.DATA
+    may_drop: Many[Literal["messages", "tool_calls", "reasoning", "pairs"]] = setting(
+        (),
+        "What the template need not write, or pairs that teach nothing: warn, and do not refuse.",
+        _TOKENS,
+        Needs.DATA,
     )
     date: datetime.date | None = setting(
         None, "Today, for a template. Unset: the day on which the run began.", _TOKENS, Needs.DATA

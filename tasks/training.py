@@ -2,16 +2,29 @@
 
 import logging
 import statistics
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ..bridge.convert.shards import Conversion
+from ..common.text import duration
 from ..training import run
 from ..training.backends.adapters import plan_adapter_export
 from ..training.backends.checkpoints import set_aside_damaged
-from ..training.events import Event, Joined, Note, Saved, Started, Step, StragglerReport, Warned
+from ..training.events import (
+    Baseline,
+    Event,
+    Joined,
+    Note,
+    Saved,
+    Started,
+    Step,
+    StragglerReport,
+    Warned,
+)
 from ..training.resiliency.stragglers import describe_straggler
 from ..validation.evidence import Findings
 from ..validation.gates.training import check_training
@@ -57,7 +70,8 @@ def train(job: TrainingJob, tracker: Tracker, command: str) -> Findings:
     )
     # What earlier launches did belongs to this run's curves too.
     with tracker.batching():
-        for event in (*trained.steps, *trained.reports):
+        first = [event for event in trained.history if isinstance(event, Baseline)][-1:]
+        for event in (*first, *trained.steps, *trained.reports):
             relay.track(event)
     return check_training(trained, command)
 
@@ -88,6 +102,8 @@ class _Relay:
     def __init__(self, tracker: Tracker, steps: int) -> None:
         self._tracker, self._steps = tracker, steps
         self._reports: set[str] = set()
+        #: The first step that these ranks did, and when. It is slower than the others.
+        self._first: tuple[int, float] | None = None
 
     def show(self, event: Event) -> None:
         self.track(event)
@@ -98,12 +114,14 @@ class _Relay:
                 _log.warning("%s", event.text)
             case Joined(rank=0) if event.attempt:
                 _log.warning("a rank died or hung; this is restart %d", event.attempt)
-            case Started() if event.step:
-                _log.info("  resuming after step %d", event.step)
+            case Started():
+                self._first = None
+                if event.step:
+                    _log.info("  resuming after step %d", event.step)
+            case Baseline():
+                _log.info("  before training%s", _held_out(event.metrics))
             case Step():
-                held_out = event.metrics.get("validation_loss")
-                more = "" if held_out is None else f", validation loss {held_out:.4f}"
-                _log.info("  step %d of %d, loss %.4f%s", event.step, self._steps, event.loss, more)
+                _log.info("  %s", self._line(event))
             case Saved():
                 _log.info("  saved step %d", event.step)
             case StragglerReport():
@@ -112,12 +130,34 @@ class _Relay:
             case _:
                 pass
 
+    def _line(self, event: Step) -> str:
+        now, metrics, left = time.monotonic(), event.metrics, self._steps - event.step
+        first, began = self._first = self._first or (event.step, now)
+        text = f"step {event.step} of {self._steps}, loss {event.loss:.4f}{_held_out(metrics)}"
+        forms = {
+            "lr": "rate {:.3g}",
+            "tokens_per_s": "{:,.0f} tokens/s",
+            "samples_per_s": "{:,.1f} samples/s",
+        }
+        more = [form.format(metrics[name]) for name, form in forms.items() if name in metrics]
+        if left and event.step > first:
+            more.append(f"{duration((now - began) / (event.step - first) * left)} left")
+        return ", ".join([text, *more])
+
     def track(self, event: Event) -> None:
-        if isinstance(event, Step):
+        if isinstance(event, Baseline):
+            self._tracker.log_step(0, event.metrics)
+        elif isinstance(event, Step):
             self._tracker.log_step(event.step, {"loss": event.loss, **event.metrics})
         elif isinstance(event, StragglerReport) and repr(event) not in self._reports:
             self._reports.add(repr(event))
             self._tracker.log_metrics(_scores(event), event.step)
+
+
+def _held_out(metrics: Mapping[str, float]) -> str:
+    forms = {"loss": ", validation loss {:.4f}", "reward_accuracy": ", {:.0%} ranked rightly"}
+    found = {form: metrics.get(f"validation_{name}") for name, form in forms.items()}
+    return "".join(form.format(value) for form, value in found.items() if value is not None)
 
 
 def _scores(report: StragglerReport) -> dict[str, float]:

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 @retryable
 def verify(location: hub.Location, checkpoint: Path, profile: Profile) -> Findings:
     """Prove that a checkpoint is its source."""
-    return _leaving_gpus_free(partial(_verify, location, checkpoint, profile), profile)
+    return leaving_gpus_free(partial(_verify, location, checkpoint, profile), profile)
 
 
 @retryable
@@ -33,10 +33,10 @@ def verify_export(
 ) -> Findings:
     """Prove that an exported model is the trained checkpoint, and an adapter merged into a base."""
     gate = partial(_verify_export, exported, checkpoint, profile, adapter)
-    return _leaving_gpus_free(gate, profile)
+    return leaving_gpus_free(gate, profile)
 
 
-def _leaving_gpus_free(gates: Callable[[], Findings], profile: Profile) -> Findings:
+def leaving_gpus_free(gates: Callable[[], Findings], profile: Profile) -> Findings:
     """Where there are GPUs, run the gates in a process whose end gives all their memory back."""
     if not (count_gpus() or find_gpus().problem):
         return gates()

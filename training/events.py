@@ -59,6 +59,13 @@ class Step(_Event):
     metrics: dict[str, float]
 
 
+class Baseline(_Event):
+    """The validation's figures before any update."""
+
+    kind: Literal["baseline"] = "baseline"
+    metrics: dict[str, float]
+
+
 class Saved(_Event):
     """A checkpoint is complete."""
 
@@ -130,7 +137,17 @@ class Failed(_Event):
 
 
 type Event = (
-    Note | Warned | Joined | Started | Step | Saved | StragglerReport | Stopped | Finished | Failed
+    Note
+    | Warned
+    | Joined
+    | Started
+    | Baseline
+    | Step
+    | Saved
+    | StragglerReport
+    | Stopped
+    | Finished
+    | Failed
 )
 _EVENT = TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")])
 

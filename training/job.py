@@ -28,6 +28,7 @@ FILE = "job.json"
 RANKS_LOCK = "ranks.lock"
 #: In a run's identity: a digest of samples of the model, and one of the tokens or the dataset.
 MODEL, DATA = "the model's digest", "the data's digest"
+TEACHER = "the teacher's digest"
 #: Digests of all bytes. Format 1 has none of them.
 MODEL_FILES, PLUGIN_CODE, DATASET_FILES, CORRECTED = NEWER = (
     "the digest of the model's files",
@@ -50,6 +51,7 @@ class Job(BaseModel):
         vocabulary: The size of the model's vocabulary, with the added tokens.
         added_tokens: The tokens whose embeddings start afresh.
         identity: What must stay the same for a checkpoint in `output` to be this job's.
+        teacher: The folder of the model or checkpoint that is distilled.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -64,6 +66,7 @@ class Job(BaseModel):
     vocabulary: int
     added_tokens: list[int]
     identity: dict[str, Any]
+    teacher: Path | None = None
 
     @classmethod
     def read(cls, workspace: Path) -> Self:
@@ -102,7 +105,8 @@ class Job(BaseModel):
     @property
     def read_folders(self) -> list[Path]:
         """What nothing may remove while it runs."""
-        return [self.checkpoint, cache_folder(), *{f.parent for f in self.data.folders()}]
+        models = filter(None, (self.checkpoint, self.teacher))
+        return [*models, cache_folder(), *{f.parent for f in self.data.folders()}]
 
     @property
     def micro_batch(self) -> int:

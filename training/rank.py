@@ -14,9 +14,10 @@ from ..common.errors import InputError
 from ..common.locks import using
 from .backends.base import backend_of
 from .backends.checkpoints import Progress, progress_of
-from .events import Event, Started, Step, Stopped, StragglerReport, emit
+from .events import Baseline, Event, Started, Step, Stopped, StragglerReport, emit
 from .job import RANKS_LOCK, Job
 from .launch.process import as_rank
+from .planning.schedule import last_stable_step, validation_interval
 from .resiliency.health import RankHealth
 from .resiliency.stragglers import (
     NVRxStragglerDetectionManager,
@@ -52,7 +53,7 @@ class Trainer:
         self._stragglers = NVRxStragglerDetectionManager(job.profile.stragglers, self._scored)
 
     def run(self) -> None:
-        """Train until the last step, a loss that is not finite, SIGTERM or a straggler."""
+        """Train until the last step, an early stop, a loss that is not finite, SIGTERM or a straggler."""
         self._stragglers.initialize()
         try:
             self._report(Started(step=self._progress.step))
@@ -65,6 +66,10 @@ class Trainer:
     def _loop(self) -> None:
         settings, progress, objective = self._settings, self._progress, self._objective
         train_step = self._stragglers.wrap_train_step_function(self.learner.step)
+        if progress.is_finished(settings):
+            return
+        if objective.held_out and not progress.step:
+            self._report(Baseline(metrics=self._validate(objective.held_out)))
         steps = range(progress.step + 1, settings.steps + 1)
         batches = self.learner.fetching(map(objective.batches.at, steps))
         for step in steps:
@@ -76,17 +81,17 @@ class Trainer:
                 self._report(Step(step=step, loss=loss, metrics=metrics))
                 return
             progress.losses.append(loss)
-            if objective.held_out and self._is_due(step, settings.validate_every):
-                progress.validation[step] = self._validate(objective.held_out)
-                metrics["validation_loss"] = progress.validation[step]
+            if objective.held_out and self._is_due(step, validation_interval(settings)):
+                metrics |= self._validate(objective.held_out)
             self._report(Step(step=step, loss=loss, metrics=metrics))
-
             slowed = self._stragglers.check_stragglers(self._rank)
             self.learner.finish_saving(wait=False)
-            if terminated or slowed or self._is_due(step, settings.save_every):
+            if terminated or slowed or self._is_worth_saving(step):
                 self.learner.save(progress)
                 self._health.pulse()
-            if (terminated or slowed) and step < settings.steps:
+            if progress.is_finished(settings):
+                return
+            if terminated or slowed:
                 self.learner.finish_saving()
                 self._report(Stopped(step=step, reason="SIGTERM" if terminated else "straggler"))
                 return
@@ -94,9 +99,18 @@ class Trainer:
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self._settings.steps or bool(every and step % every == 0)
 
-    def _validate(self, held_out: "Feed[Any]") -> float:
+    def _is_worth_saving(self, step: int) -> bool:
+        settings, progress = self._settings, self._progress
+        is_special = step in (settings.keep_best and progress.best_step, last_stable_step(settings))
+        return (
+            is_special or progress.has_stalled(settings) or self._is_due(step, settings.save_every)
+        )
+
+    def _validate(self, held_out: "Feed[Any]") -> dict[str, float]:
         chosen = islice(held_out.once(), self._settings.validation_batches)
-        return self.learner.evaluate(self._health.pulsing(chosen))
+        loss, others = self.learner.evaluate(self._health.pulsing(chosen))
+        self._progress.validation[self._progress.step] = loss
+        return {f"validation_{name}": value for name, value in ({"loss": loss} | others).items()}
 
     def _scored(self, report: StragglerReport) -> None:
         self._report(report.model_copy(update={"step": self._progress.step}))

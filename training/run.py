@@ -29,7 +29,7 @@ from .job import CORRECTED, DATA, Job
 from .launch.launcher import Launch
 from .launch.placement import check_placement, idle_gpus, run_ranks
 from .planning.layout import gpus_per_node
-from .planning.schedule import learning_rate
+from .planning.schedule import last_stable_step, learning_rate, length_warnings
 
 _log = logging.getLogger(__name__)
 _SHOWN_SAMPLES, _SHOWN_TOKENS = 3, 1024
@@ -72,6 +72,12 @@ class Trained:
             elif isinstance(event, Step):
                 steps[event.step] = event
         return [steps[number] for number in sorted(steps)]
+
+    @property
+    def result(self) -> int:
+        """The step that is exported."""
+        best = self.job.profile.train.keep_best and checkpoints.best_iteration(self.job.output)
+        return checkpoints.step_of(best) if best else self.saved.step
 
     @property
     def diverged(self) -> Step | None:
@@ -157,7 +163,7 @@ def train(
     job, words = _plan(checkpoint, profile, output, workspace)
     with _written(job, words, on_change, replace=replace, launches=True) as progress:
         ended = None
-        if progress.step < profile.train.steps:
+        if not progress.is_finished(job.profile.train):
             if on_event:
                 for text in (f"layout: {job.layout}", *map(str, job.data.counts)):
                     on_event(Note(text=text))
@@ -166,10 +172,10 @@ def train(
         history = [*Follower(job.workspace).new()]
         trained = Trained(job, checkpoints.progress_of(job), history, ended, _samples(job, words))
     explained = trained.diverged or (trained.stopped and trained.stopped.reason == "straggler")
-    if trained.saved.step < profile.train.steps and not explained:
+    if not (trained.saved.is_finished(job.profile.train) or explained):
         raise EnvironmentFailure(
-            f"training was told to stop, with {trained.saved.step} of {profile.train.steps} "
-            "steps saved",
+            f"training was told to stop, with {trained.saved.step} of "
+            f"{job.profile.train.steps} steps saved",
             "Run the command again; it continues from there.",
         )
     return trained
@@ -232,6 +238,7 @@ def _plan(
         vocabulary=words.size if words else 0,
         added_tokens=words.added if words else [],
         identity=identity,
+        teacher=inputs.teacher,
     )
     return job, words
 
@@ -264,7 +271,7 @@ def _written(
                 "Wait for them, or give another --out.",
             )
         progress = _resumed(job, on_change, replace=replace, launches=launches)
-        if progress.step < job.profile.train.steps:
+        if not progress.is_finished(job.profile.train):
             on_change()
         with writing(job.workspace):
             if not progress.step:
@@ -295,7 +302,7 @@ def _resumed(job: Job, on_change: Callable[[], None], *, replace: bool, launches
         on_change()
         checkpoints.remove_all(job.output)
         return checkpoints.progress_of(job)
-    if progress.step < job.profile.train.steps:
+    if not progress.is_finished(job.profile.train):
         return progress  # The ranks check its iteration, each a share.
     checkpoints.set_aside_damaged(job.output, on_change)
     with writing(job.output):
@@ -307,6 +314,7 @@ def _warnings(job: Job, progress: Progress) -> Iterator[str]:
     """Say what a run will do otherwise than its user may expect."""
     train, step = job.profile.train, progress.step
     yield from job.data.warnings
+    yield from length_warnings(job.profile, job.data)
     if CORRECTED in job.identity:
         yield (
             "this run began with an earlier megaferry, which made other tokens of the same data. "
@@ -318,6 +326,8 @@ def _warnings(job: Job, progress: Progress) -> Iterator[str]:
         yield (
             f"train.steps={train.steps} changes the {train.schedule} schedule: the learning rate "
             f"jumps from {before:.3g} at step {step} to {learning_rate(train, step + 1):.3g}"
+            + ". To go on from before the decay, move the later iterations away"
+            * (last_stable_step(train) is not None)
         )
     if step == train.steps and job.data.validation and step not in progress.validation:
         yield "there is no validation loss, because training had ended before this data was given"

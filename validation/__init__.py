@@ -5,6 +5,7 @@
 - `models`: the two models that they compare
 - `evidence`: what they return, with its `provenance`, its `schemas` and a `port_record`
 - `causes`: the classic mistakes behind a weight that differs
+- `evaluation`: whether training has helped
 - `reports`: the pages
 """
 

@@ -111,12 +111,32 @@ class Training(_Record):
 
     losses: list[Figure]
     validation_losses: dict[int, Figure] = {}
+    best_step: int | None = None
     restarts: int = 0
     lost_steps: int = 0
     stragglers: list[int] = []
     speeds: list[RankSpeed] = []
     layout: dict[str, int] = {}
     samples: list[Shown] = []
+
+
+class Answer(_Record):
+    """What the models before and after training make of a held-out prompt, and what the data has."""
+
+    source: str
+    prompt: str
+    expected: str
+    before: str | None = None
+    after: str
+
+
+class Score(_Record):
+    """One figure of a task of lm-evaluation-harness, before and after training."""
+
+    task: str
+    metric: str
+    before: Figure = None
+    after: Figure = None
 
 
 class Tracking(_Record):
@@ -138,6 +158,8 @@ class Findings(_Record):
     provenance: dict[str, str] = {}
     paths: dict[str, str] = {}
     train: Training | None = None
+    answers: list[Answer] = []
+    scores: list[Score] = []
     port: PortRecord | None = None
 
     def __add__(self, other: "Findings") -> "Findings":
@@ -151,6 +173,8 @@ class Findings(_Record):
             provenance=self.provenance | other.provenance,
             paths=self.paths | other.paths,
             train=other.train or self.train,
+            answers=self.answers + other.answers,
+            scores=self.scores + other.scores,
             port=self.port + other.port if self.port and other.port else self.port or other.port,
         )
 

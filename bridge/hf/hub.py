@@ -116,6 +116,11 @@ def locate(model: str | Path) -> Location:
     return _locate_on_hub(match["repository"], match["revision"])
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Tell whether what was given as a model or a checkpoint is to be opened as the latter."""
+    return path.is_dir() and not (path / CONFIG).exists()
+
+
 def refuse_adapter(model: str, files: Collection[str]) -> None:
     """Refuse a model with a peft adapter, which transformers would apply when it loads it."""
     if _ADAPTER not in files:

@@ -78,7 +78,9 @@ def transformer_config(
             parallel_state.get_virtual_pipeline_model_parallel_world_size()
         ),
         "context_parallel_size": parallel_state.get_context_parallel_world_size(),
-        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size(),
+        "expert_model_parallel_size": parallel_state.get_expert_model_parallel_world_size()
+        if model.num_moe_experts
+        else 1,
         "expert_tensor_parallel_size": parallel_state.get_expert_tensor_parallel_world_size(),
         "params_dtype": dtype,
         "pipeline_dtype": dtype,

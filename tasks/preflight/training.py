@@ -17,10 +17,17 @@ from ...profiles.settings import Profile
 from ...profiles.stored import defining_settings, fingerprint
 from ...training import run
 from ...training.backends.base import Start, backend_of
-from ...training.backends.checkpoints import AnotherRun, check_ours, iteration, resumable
+from ...training.backends.checkpoints import (
+    AnotherRun,
+    check_ours,
+    iterations,
+    last_iteration,
+    resumable,
+)
 from ...training.job import Job
 from ...training.launch.placement import check_placement
 from ...training.planning.start import plan_random
+from ...validation.evaluation.harness import check_tasks
 from ...validation.evidence import Findings
 from ..runs import catalog
 from ..runs.folder import RunFolder
@@ -169,6 +176,7 @@ def preflight_training(request: Request, *, launches: bool = True) -> TrainingJo
     if launches and not _may_be_trained(profile, request.out):
         check_placement(profile)
     start = backend_of(profile).check(request.subject, profile)
+    check_tasks(profile.eval)
     today = fingerprint("train", start.profile, start.fingerprint, start.data_digest)
     former = fingerprint("train", start.profile, *start.formerly)
     job = TrainingJob(start, _folder(request, start, today), (today, former), request.force)
@@ -211,7 +219,10 @@ def _folder(request: Request, start: Start, today: str) -> RunFolder:
 def _may_be_trained(profile: Profile, out: str | None) -> bool:
     """A default run folder's name follows from the model's files. Until then, it may be any."""
     folders = [Path(out)] if out else (home() / "runs").glob("*")
-    return any(iteration(RunFolder(f).trained, profile.train.steps).is_dir() for f in folders)
+    train, outputs = profile.train, (RunFolder(folder).trained for folder in folders)
+    return any(
+        iterations(o) if train.epochs else last_iteration(o, train).is_dir() for o in outputs
+    )
 
 
 def _is_trained(job: TrainingJob) -> bool:
@@ -219,5 +230,5 @@ def _is_trained(job: TrainingJob) -> bool:
         return False
     with suppress(AnotherRun):
         saved = resumable(job.folder.trained, defining_settings(job.profile), job.profile)
-        return bool(saved and saved.step == job.profile.train.steps)
+        return bool(saved and saved.is_finished(job.profile.train))
     return False

@@ -133,7 +133,7 @@ def _unneeded(runs: list[catalog.Run]) -> list[Path]:
     for run in runs:
         with suppress(InputError):
             job = Job.read(RunFolder(run.folder).workspace)
-            if not checkpoints.iteration(job.output, job.profile.train.steps).exists():
+            if not checkpoints.last_iteration(job.output, job.profile.train).exists():
                 needed.update(job.data.folders())
     return [entry for entry in cache.entries() if entry not in needed]
 

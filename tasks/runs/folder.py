@@ -140,19 +140,19 @@ class RunFolder:
         if output:
             self._clear(output)
         receipt.write(path)
-        return self._done(name, work, receipt, path, output)
+        return self._done(name, work, receipt, path, lambda: output)
 
     def trained_once(
-        self, work: Callable[[], Findings], *, inputs: Sequence[str], last: Path
+        self, work: Callable[[], Findings], *, inputs: Sequence[str], last: Callable[[], Path]
     ) -> Findings:
-        """Train, unless `last` is what these inputs led to, even before an upgrade.
+        """Train, unless the `last` iteration is what these inputs led to, even before an upgrade.
 
         Nothing is removed or read here, because training decides what it can build on. The first
         of `inputs` is today's fingerprint.
         """
         path = self._receipt_path(self.trained.name)
         old = Receipt.read(path)
-        if old and old.inputs in inputs and old.findings and old.describes(last, self.path):
+        if old and old.inputs in inputs and old.findings and old.describes(last(), self.path):
             return self._reused("train", old.findings)
         return self._done("train", work, Receipt(inputs=inputs[0], code=_code()), path, last)
 
@@ -197,14 +197,15 @@ class RunFolder:
         work: Callable[[], Findings],
         receipt: Receipt,
         path: Path,
-        output: Path | None,
+        written: Callable[[], Path | None],
     ) -> Findings:
         with self.timed(name):
             findings = work()
         # What failed or had to be skipped is tried anew, in case the cause has gone.
         is_final = findings.holds(()) and not any(gate.skipped_for_now for gate in findings.gates)
+        is_final &= not (name == "evaluate" and findings.warnings)
         done: dict[str, object] = {"findings": findings if is_final else None}
-        if output:
+        if output := written():
             files = [str((output / n).relative_to(self.path)) for n in owned.own_files(output)]
             done |= {"files": files, "listing": listing_of(output)}
         receipt.model_copy(update=done).write(path)

@@ -5,6 +5,7 @@
 
 import logging
 import math
+import re
 import time
 import uuid
 from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
@@ -20,7 +21,7 @@ from ...bridge.megatron.layouts import Layout
 from ...common import interrupts
 from ...common.secrets import redacted, redacted_data
 from ...profiles.settings import Profile
-from ...validation.evidence import Evidence, Figure, Gate, Tracking
+from ...validation.evidence import Evidence, Figure, Gate, Score, Tracking
 from ...validation.reports.rendering import as_markdown
 from . import open_runs
 from .run_record import Point, RunRecord, milliseconds
@@ -104,7 +105,7 @@ class Tracker:
             for step, loss in enumerate(evidence.train.losses if evidence.train else [], start=1):
                 self.log_step(step, {"loss": loss})
             seconds = {f"seconds.{stage.name}": stage.seconds for stage in evidence.stages}
-            self.log_metrics(seconds | _figures(evidence.gates), 0)
+            self.log_metrics(seconds | _figures(evidence.gates) | _scores(evidence.scores), 0)
         tables, images = evidence_tables(evidence), dict[str, bytes]()
         with suppress(Exception):  # The report has said why it has none.
             images = {name: rendered(figure, "png") for name, figure in plots(evidence).items()}
@@ -267,6 +268,16 @@ def _figures(gates: Iterable[Gate]) -> dict[str, Figure]:
         figures |= {f"{gate.name}.{name}": value for name, value in gate.metrics.items()}
         figures |= {f"{gate.name}.{name}.limit": value for name, value in gate.limits.items()}
     return figures
+
+
+def _scores(scores: Iterable[Score]) -> dict[str, Figure]:
+    """MLflow refuses most punctuation in a name."""
+    return {
+        re.sub(r"[^\w.-]", "_", f"eval.{score.task}.{score.metric}.{side}"): value
+        for score in scores
+        for side, value in (("before", score.before), ("after", score.after))
+        if value is not None
+    }
 
 
 def _stage_of(gate: Gate, stages: Container[str]) -> str:

@@ -39,7 +39,7 @@ def test_finished_stage_is_reused_until_its_inputs_or_files_change(tmp_path):
 def test_upgrade_redoes_a_stage_unless_it_is_training(tmp_path, monkeypatch):
     def trains():
         folder = RunFolder(tmp_path)
-        folder.trained_once(Findings, inputs=["a"], last=folder.hf)
+        folder.trained_once(Findings, inputs=["a"], last=lambda: folder.hf)
         return not folder.stages[0].reused
 
     assert (does_work(tmp_path), trains()) == (True, True)

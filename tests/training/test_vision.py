@@ -24,7 +24,9 @@ from tiny_vision import GROUPS, VISION, hf_vision_model
 from verifying import subject_of
 
 LOCAL, ENGINE = {"train.layers": "local"}, {"megatron.attention_backend": "auto"}
-LORA, FSDP = {"train.recipe": "lora", "train.lr": 5e-3}, {"train.backend": "fsdp2"}
+# With the usual epsilon, one rounding moves transformers' own losses of qwen3_5 by 3e-4.
+LORA = {"train.recipe": "lora", "train.lr": 5e-3, "train.adam_eps": 1e-5}
+FSDP = {"train.backend": "fsdp2"}
 TP, PP, CP, EP = (LOCAL | {f"parallel.{kind}": 2} for kind in ("tp", "pp", "cp", "ep"))
 RECOMPUTE = {"parallel.recompute": "full"}
 #: One sample to a sequence, of which few have an image.

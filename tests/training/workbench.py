@@ -266,7 +266,7 @@ def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None):
         }
         for decays, rate in ((True, train.weight_decay), (False, 0.0))
     ]
-    optimizer = torch.optim.AdamW(groups, lr=train.lr)
+    optimizer = torch.optim.AdamW(groups, lr=train.lr, eps=train.adam_eps)
     schedule = transformers.get_cosine_schedule_with_warmup(
         optimizer, train.warmup_steps, train.steps + 1
     )

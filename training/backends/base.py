@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,8 @@ from ...common.fingerprints import Snapshot
 from ...profiles.settings import Profile
 from ..data.sources import Prepared
 from ..data.vocabulary import Vocabulary
-from ..job import Job
+from ..job import TEACHER, Job
+from ..planning.teacher import Teacher
 
 if TYPE_CHECKING:
     from ..objectives.base import Objective
@@ -57,6 +58,7 @@ class Inputs:
         words: The config and tokenizer of a language model.
         data: Its tokens. A plugin's dataset is read by the ranks.
         digests: Tell this model and this data from others, wherever their files lie.
+        teacher: The files of the model that is distilled.
     """
 
     start: Path
@@ -65,6 +67,15 @@ class Inputs:
     words: Vocabulary | None
     data: Prepared
     digests: Mapping[str, str]
+    teacher: Path | None = None
+
+    def taught_by(self, teacher: Teacher | None) -> "Inputs":
+        """Return these with a teacher, whose weights are fetched."""
+        if not teacher:
+            return self
+        return replace(
+            self, digests={**self.digests, TEACHER: teacher.digest}, teacher=teacher.fetched()
+        )
 
 
 class Backend(ABC):

@@ -1,6 +1,7 @@
 """The iterations of a run: what each says of the run, and how one appears whole or not at all."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,8 +22,10 @@ from ...common.errors import InputError, listed
 from ...common.locks import InUse, unused
 from ...common.secrets import redacted_data
 from ...profiles.settings import PASSED_ON, Profile
+from ...profiles.training import Train
 from ..events import Saved, emit
 from ..job import NEWER, Job
+from ..planning.schedule import last_stable_step
 
 PROGRESS = f"{record.FOLDER}/training.json"
 _log = logging.getLogger(__name__)
@@ -57,10 +60,35 @@ class Progress(BaseModel):
         """How many steps are done."""
         return len(self.losses)
 
+    @property
+    def best_step(self) -> int | None:
+        """The step, from 1, with the lowest validation loss."""
+        return _lowest({step: loss for step, loss in self.validation.items() if step})
+
+    def has_stalled(self, train: Train) -> bool:
+        """Tell whether `train.early_stop` validations have passed without a new best."""
+        best = _lowest(self.validation) or 0
+        since = sum(step > best for step in self.validation)
+        return bool(train.early_stop and since >= train.early_stop)
+
+    def is_finished(self, train: Train) -> bool:
+        """Tell whether there is no step left to do."""
+        return self.step >= train.steps or self.has_stalled(train)
+
+
+def _lowest(losses: dict[int, float]) -> int | None:
+    finite = (step for step in sorted(losses) if math.isfinite(losses[step]))
+    return min(finite, key=losses.__getitem__, default=None)
+
 
 def iteration(output: Path, step: int) -> Path:
     """Return the folder of the checkpoint after a step."""
     return output / f"iter_{step:07d}"
+
+
+def step_of(folder: Path) -> int:
+    """Return the step after which an iteration was saved."""
+    return int(folder.name[5:])
 
 
 def iterations(output: Path) -> list[Path]:
@@ -70,7 +98,7 @@ def iterations(output: Path) -> list[Path]:
 
 def _folders(output: Path) -> list[Path]:
     found = (path for path in output.glob("iter_*") if path.name[5:].isdecimal())
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    return sorted(found, key=step_of)
 
 
 def _is_ours(folder: Path) -> bool:
@@ -131,7 +159,8 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
         if stored.get(key) != identity.get(key)
     ]
     if progress.step > profile.train.steps:
-        changed.append(f"it has done {progress.step} steps, more than train.steps")
+        length = "train.epochs comes to" if profile.train.epochs else "train.steps"
+        changed.append(f"it has done {progress.step} steps, more than {length}")
     if changed:
         raise AnotherRun(
             listed(f"{output} holds the result of another model or other settings", changed),
@@ -141,10 +170,26 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
     return progress
 
 
+def _latest(output: Path) -> Progress | None:
+    return next(filter(None, map(_read_progress, reversed(iterations(output)))), None)
+
+
+def last_iteration(output: Path, train: Train) -> Path:
+    """Return the folder with which a run has ended, or would end."""
+    saved = _latest(output) if train.early_stop else None
+    return iteration(output, saved.step if saved and saved.has_stalled(train) else train.steps)
+
+
+def best_iteration(output: Path) -> Path | None:
+    """Return the one of a run's iterations that has the lowest validation loss."""
+    losses, saved = latest.validation if (latest := _latest(output)) else {}, iterations(output)
+    step = _lowest({step: losses[step] for step in losses if iteration(output, step) in saved})
+    return iteration(output, step) if step else None
+
+
 def stored_day(output: Path) -> date | None:
     """Return the date in the tokens of the run under `output`, if they have one."""
-    found = filter(None, map(_read_progress, reversed(iterations(output))))
-    return next((progress.day for progress in found), None)
+    return saved.day if (saved := _latest(output)) else None
 
 
 def _read_progress(folder: Path) -> Progress | None:
@@ -217,7 +262,12 @@ def commit(job: Job, progress: Progress, files: dict[str, bytes]) -> None:
 def settle(job: Job) -> None:
     """Point the root at its latest iteration, which is sound, and drop those not to be kept."""
     point_at_latest(job.output)
-    kept = iterations(job.output)[-(job.profile.train.keep_last or 0) :]
+    train, saved = job.profile.train, iterations(job.output)
+    special = (
+        train.keep_best and best_iteration(job.output),
+        iteration(job.output, last_stable_step(train) or 0),
+    )
+    kept = {*saved[-(train.keep_last or 0) :], *(folder for folder in saved if folder in special)}
     for old in (folder for folder in _folders(job.output) if folder not in kept):
         try:
             owned.remove(old, iteration_files)
@@ -228,7 +278,7 @@ def settle(job: Job) -> None:
 def point_at_latest(output: Path) -> None:
     """Write the file by which Megatron finds the latest iteration."""
     saved, tracker = iterations(output), output / TRACKER
-    latest = str(int(saved[-1].name[5:])).encode() if saved else None
+    latest = str(step_of(saved[-1])).encode() if saved else None
     if not latest:
         tracker.unlink(missing_ok=True)
     elif not tracker.exists() or tracker.read_bytes() != latest:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ...common.atomic import writing
 from ..job import Job
-from ..objectives.base import Objective, Totals
+from ..objectives.base import BALANCING, Objective, Totals
 from ..planning.schedule import learning_rate
 from . import checkpoints
 from .checkpoints import Progress
@@ -34,13 +34,14 @@ class Learner(ABC):
         rate = learning_rate(self.job.profile.train, step)
         return loss, {"lr": rate, "grad_norm": self._update(rate)} | metrics
 
-    def evaluate(self, batches: Iterable[Any]) -> float:
-        """Return the mean loss over all the items of these batches."""
+    def evaluate(self, batches: Iterable[Any]) -> tuple[float, dict[str, float]]:
+        """Return the mean loss over all the items of these batches, and the objective's metrics."""
         totals = Totals(self.objective)
         with torch.no_grad(), self._at_rest():
             for batch in self.fetching(batches):
                 self._score(batch, totals)
-        return totals.over_ranks()[0]
+        loss, metrics, _ = totals.over_ranks()
+        return loss, {name: metrics[name] for name in metrics if name != BALANCING}
 
     def fetching(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yield batches, each once the reading of the next has begun."""

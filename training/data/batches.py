@@ -79,12 +79,13 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Reads batches from the files that the pools map."""
+    """Reads batches from the files that the pools map. A pair counts once, and has two rows."""
 
     def __init__(self, pools: Sequence[Pool], *, size: int, length: int, seed: int) -> None:
         self._pools, self._size, self._length, self._seed = pools, size, length, seed
         self._readers = [[_Reader(part) for part in pool.parts] for pool in pools]
         self._turns, self._places, self._shares = _blend([pool.weight for pool in pools])
+        self._width = 1 + pools[0].parts[0].sequences.documents.are_pairs
         self._order = lru_cache(len(pools))(self._shuffle)
 
     def at(self, step: int) -> Batch:
@@ -110,14 +111,15 @@ class Batches:
         return generator.permutation(self._pools[pool].count)
 
     def _assemble(self, chosen: Sequence[tuple[int, int]]) -> Batch:
-        shape = (self._size, self._length)
-        positions = np.tile(np.arange(self._length), (self._size, 1))
+        shape = (self._size * self._width, self._length)
+        positions = np.tile(np.arange(self._length), (shape[0], 1))
         batch = Batch(np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64), positions)
         images: list[Placed] = []
         for row, (pool, index) in enumerate(chosen):
             for reader in self._readers[pool]:
                 if 0 <= index < reader.part.count:
-                    images += reader.read(index, batch, row)
+                    for side, spans in enumerate(np.split(reader.spans(index), self._width)):
+                        images += reader.read(spans, batch, row * self._width + side)
                 index -= reader.part.count
         return batch._replace(images=images)
 
@@ -130,11 +132,15 @@ class _Reader:
         self._bounds: Array = np.load(folder / "bounds.npy", mmap_mode="r")
         self._folder, self._images = documents.folder, table_of(documents.folder)
 
-    def read(self, index: int, batch: Batch, row: int) -> list[Placed]:
+    def spans(self, index: int) -> Array:
+        index += self.part.first
+        return self._spans[self._bounds[index] : self._bounds[index + 1]]
+
+    def read(self, spans: Array, batch: Batch, row: int) -> list[Placed]:
         """Fill a row, and return its images."""
-        index, place, images = index + self.part.first, 0, list[Placed]()
+        place, images = 0, list[Placed]()
         out = Batch(batch.inputs[row], batch.labels[row], batch.positions[row])
-        for start, size in self._spans[self._bounds[index] : self._bounds[index + 1]].tolist():
+        for start, size in spans.tolist():
             filled, following = slice(place, place + size), slice(start + 1, start + size + 1)
             out.inputs[filled] = self._tokens[start : start + size]
             out.labels[filled] = self._tokens[following]

@@ -38,6 +38,7 @@ class Documents(BaseModel):
         token_file: Their tokens.
         dtype: The tokens' type.
         are_chats: Whether a document must stay in one sequence.
+        are_pairs: Whether each chosen answer's document is followed by the rejected one's.
         masked: Whether `learned.bin` says of each token if it counts in the loss.
         largest_token: To be held against the model's vocabulary.
         empty: How many rows were left out for having nothing to learn from.
@@ -57,6 +58,7 @@ class Documents(BaseModel):
     token_file: Path
     dtype: str = "uint32"
     are_chats: bool = False
+    are_pairs: bool = False
     masked: bool = False
     largest_token: int
     empty: int = 0

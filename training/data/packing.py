@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from ...bridge.tensors import Array
-from .documents import Documents
+from ...common.text import counted
+from .documents import BadRows, Documents
 from .images.table import table_of
 
 _CHATS_AT_ONCE = 4096
@@ -24,7 +25,7 @@ class Sequences(BaseModel):
         folder: Holds `spans.npy`, each span's first token and length, and `bounds.npy`, each
             sequence's first span.
         documents: What the spans point into.
-        count: How many sequences there are.
+        count: How many sequences there are, or pairs of them.
         samples: How many documents they hold.
         tokens: How many of their places are filled.
         cut: How many chats lost their end.
@@ -100,6 +101,46 @@ def pack(
         empty=documents.empty + int((~kept).sum()),
         held_out=held_out,
         held_rows=held_rows,
+    )
+
+
+def pack_pairs(
+    documents: Documents, folder: Path, *, length: int, seed: int, fraction: float, may_drop: bool
+) -> Sequences:
+    """Make an entry of each pair, whose two spans get a sequence each.
+
+    Raises:
+        BadRows: Some pairs' answers do not differ within the length, and may not be left out.
+    """
+    offsets, learned = documents.offsets(), documents.learned()
+    starts, whole = offsets[:-1], np.diff(offsets) - 1
+    sizes = _without_half_images(documents, starts, np.minimum(whole, length))
+    spans = np.stack([starts, sizes], axis=1).reshape(-1, 2, 2)
+    kept, cut = np.ones(len(spans), bool), (sizes < whole).reshape(-1, 2)
+    for pair in np.flatnonzero(cut.any(axis=1)):
+        assert learned is not None
+        tokens, sides = documents.tokens(), [slice(s + 1, s + 1 + n) for s, n in spans[pair]]
+        differ = not np.array_equal(*(tokens[side] for side in sides))
+        kept[pair] = differ and all(learned[side].any() for side in sides)
+    if len(lost := np.flatnonzero(~kept)) and not may_drop:
+        problem = (
+            f"train.seq_len={length} cuts away an answer, or all in which the two differ, as in "
+            f"{counted(len(lost), 'pair')} in all. Raise it (the longest has {whole.max():,} tokens), or "
+            "leave those out with data.may_drop=[pairs]"
+        )
+        raise BadRows([f"{documents.place_of(2 * int(lost[0]))}: {problem}"])
+    spans = np.random.default_rng(seed).permutation(spans[kept])
+    np.save(folder / "spans.npy", spans.reshape(-1, 2))
+    np.save(folder / "bounds.npy", 2 * np.arange(len(spans) + 1))
+    return Sequences(
+        folder=folder,
+        documents=documents,
+        count=len(spans),
+        samples=2 * len(spans),
+        tokens=int(spans[..., 1].sum()),
+        cut=int(cut[kept].sum()),
+        empty=documents.empty + len(lost),
+        held_out=max(1, round(len(spans) * fraction)) if fraction else 0,
     )
 
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -13,7 +13,10 @@ from ...bridge.tensors import Array
 from ...common.text import counted
 from .batches import Part
 from .images.table import Stored, table_of, within
+from .reading.pairs import SIDES
 from .sources import Prepared, parts_of
+
+_OPENING_TOKENS, _MOST_EXPECTED = 16, 1024
 
 
 class ShownImage(BaseModel):
@@ -29,6 +32,7 @@ class Shown(BaseModel):
 
     Attributes:
         source: Its file and line.
+        side: In a pair, whether it is chosen or rejected.
         parts: Its text, in runs of tokens, each with whether it counts in the loss.
         tokens: How many it has.
         left_out: How many more it has, which `train.seq_len` cuts away.
@@ -38,6 +42,7 @@ class Shown(BaseModel):
     """
 
     source: str
+    side: str | None = None
     parts: list[tuple[str, bool]]
     tokens: int
     left_out: int = 0
@@ -109,8 +114,10 @@ def _shown(samples: _Samples, place: int, tokenizer: Any, most_tokens: int) -> S
             compact.append(
                 (f"[{image.name or 'an image'}: {counted(image.tokens, 'token')}]", False)
             )
+    index = int(samples.indexes[place])
     return Shown(
-        source=_brief(documents.place_of(int(samples.indexes[place]))),
+        source=_brief(documents.place_of(index)),
+        side=SIDES[index % 2] if documents.are_pairs else None,
         parts=_runs(ids[:most_tokens], learned[:most_tokens], tokenizer),
         tokens=size,
         left_out=int(samples.whole[place]) - size,
@@ -118,6 +125,32 @@ def _shown(samples: _Samples, place: int, tokenizer: Any, most_tokens: int) -> S
         images=images,
         compact=compact,
     )
+
+
+class Prompt(NamedTuple):
+    """A held-out sample, parted where the model is to go on."""
+
+    source: str
+    given: list[int]
+    expected: list[int]
+
+
+def held_out_prompts(data: Prepared) -> Iterator[Prompt]:
+    """Yield the validation's samples that have no image. A text is parted after a few tokens."""
+    for samples in map(_Samples, parts_of(data.validation)):
+        documents, step = samples.documents, 1 + samples.documents.are_pairs
+        for place in range(0, len(samples.indexes), step):
+            span = slice(samples.starts[place], samples.starts[place] + samples.sizes[place])
+            ids, learned = documents.tokens()[span], documents.learned()
+            first, stop = max(1, min(_OPENING_TOKENS, len(ids) // 2)), len(ids)
+            if learned is not None and not learned[span].all():
+                first = 1 + int(learned[span][1:].argmax())
+                stop = first + int(np.append(learned[span][first:], False).argmin())
+            if not samples.images(place):
+                source = _brief(documents.place_of(int(samples.indexes[place])))
+                yield Prompt(
+                    source, ids[:first].tolist(), ids[first:stop][:_MOST_EXPECTED].tolist()
+                )
 
 
 def _runs(tokens: Array, learned: Array, tokenizer: Any) -> list[tuple[str, bool]]:
@@ -146,7 +179,8 @@ def figures(data: Prepared, length: int) -> dict[str, Any]:
     whole, sizes = (
         np.concatenate([getattr(s, name) for s in found]) for name in ("whole", "sizes")
     )
-    sequences, filled = sum(p.count for p in parts), sum(int(s.spans[:, 1].sum()) for s in found)
+    sequences = sum(part.count * (1 + part.sequences.documents.are_pairs) for part in parts)
+    filled = sum(int(samples.spans[:, 1].sum()) for samples in found)
     shares = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
     return {
         "counts": {

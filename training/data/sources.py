@@ -25,7 +25,7 @@ from .corpus import default_text
 from .documents import BadRows, Block, Documents, Tally, Writer
 from .images.reading import SUFFIXES, Finder
 from .images.table import are_unchanged
-from .packing import Sequences, pack
+from .packing import Sequences, pack, pack_pairs
 from .reading.files import Files
 from .reading.folders import files_of, is_hub
 from .reading.forms import Form
@@ -171,7 +171,7 @@ def _warnings(profile: Profile, documents: Sequence[Documents]) -> Iterator[str]
     recipe = profile.train.recipe
     if recipe != "pretrain" and not profile.data.path:
         yield f"data.path is not set, so train.recipe={recipe} runs on a short demonstration text"
-    if recipe == "pretrain" and any(found.are_chats for found in documents):
+    if recipe == "pretrain" and any(d.are_chats and not d.are_pairs for d in documents):
         yield "train.recipe=pretrain learns the prompts of chats too; sft learns only the answers"
     for found in documents:
         yield from found.warnings
@@ -184,7 +184,7 @@ class _Sources:
         self._profile, self._words, data = profile, words, profile.data
         self.options = Options(
             Form.of(profile, sees=words.sees),
-            masks=profile.train.recipe != "pretrain",
+            masks=profile.train.recipe != "pretrain" or profile.train.objective == "dpo",
             stops=tuple(words.stop_tokens),
             arguments=data.template_arguments,
             may_drop=data.may_drop,
@@ -221,7 +221,7 @@ class _Sources:
             source=name,
             samples=sum(p.samples for p in packed),
             tokens=sum(p.tokens for p in packed),
-            sequences=sum(p.count for p in packed),
+            sequences=sum(p.count * (1 + p.documents.are_pairs) for p in packed),
             cut=sum(p.cut for p in packed),
             empty=sum(p.empty for p in packed),
             split=sum(p.documents.split for p in packed),
@@ -311,20 +311,27 @@ class _Sources:
             images = ImageEncoder(words.image_token, words.load_processor, self.options.finder)
         found = tokenize(rows, Encoder(tokenizer, self.options, images), folder, source.name)
         digest = key(found.digest, words.processor_digest) if found.images else found.digest
-        return found.model_copy(update={"digest": digest})
+        return found.model_copy(update={"digest": digest, "are_pairs": self.options.form.pairs})
 
     def _pack(self, documents: Documents, name: str, *, validates: bool) -> Sequences:
         self._words.check_fits(documents.largest_token, name)
         train, packing = self._profile.train, self._profile.data.packing
         fraction = 0.0 if validates else self._profile.data.validation_fraction
-        arrange = partial(
-            pack,
-            documents,
-            length=train.seq_len,
-            packing=packing,
-            seed=train.seed,
-            fraction=fraction,
-        )
+        options: dict[str, Any] = {
+            "length": train.seq_len,
+            "seed": train.seed,
+            "fraction": fraction,
+        }
+        if train.objective != "dpo":
+            arrange = partial(pack, documents, packing=packing, **options)
+        elif documents.are_pairs:
+            drops = "pairs" in self._profile.data.may_drop
+            arrange = partial(pack_pairs, documents, may_drop=drops, **options)
+        else:
+            raise InputError(
+                f"train.objective=dpo learns from pairs of answers, and {name} has none",
+                "Give data.path rows of prompt, chosen and rejected.",
+            )
         found = cached(
             Sequences, (documents.folder.name, documents.digest, arrange.keywords), arrange
         )

@@ -60,6 +60,11 @@ class Vocabulary:
             tokenizer.chat_template = stated or tokenizer.chat_template
         return tokenizer
 
+    @property
+    def config(self) -> dict[str, Any]:
+        """The entries of `config.json`."""
+        return self._entries(hub.CONFIG)
+
     def load_processor(self) -> processor.Processor:
         """Load the processor of a model that `sees`."""
         with self._on_disk() as folder:

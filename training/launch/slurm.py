@@ -136,13 +136,13 @@ class _Allocation:
 
     def _conclude(self) -> None:
         """Requeue the job that has ended, or note why it has failed."""
-        cause, saved = self._interruption(), progress_of(self._job).step
-        if not cause or self._is_cancelled or saved >= self._job.profile.train.steps:
+        cause, saved = self._interruption(), progress_of(self._job)
+        if not cause or self._is_cancelled or saved.is_finished(self._job.profile.train):
             if self._state == "OUT_OF_MEMORY":
                 self._fail("ran out of memory", "Ask for more with --mem in cluster.sbatch.")
             elif self._state not in ("COMPLETED", "FAILED"):
                 self._fail(f"ended as {self._state}", f"See {self._job.workspace / LOG}.")
-        elif cause == _TIME_LIMIT and saved == self._saved:
+        elif cause == _TIME_LIMIT and saved.step == self._saved:
             self._fail(
                 f"{cause} before it had saved a step, as it would again",
                 "Give it more --time in cluster.sbatch, or raise cluster.save_margin if the save "
@@ -151,7 +151,7 @@ class _Allocation:
         elif self._requeues >= self._job.profile.cluster.requeues:
             self._fail_for_requeues(cause)
         else:
-            self._requeue(cause, saved)
+            self._requeue(cause, saved.step)
 
     def _interruption(self) -> str | None:
         signals = self._rendezvous.after_requeues(self._requeues).signals()

@@ -2,6 +2,8 @@
 
 - `base`: what the loop and the backends ask of one
 - `next_token`: cross-entropy on packed tokens
+- `preference`: DPO
+- `distillation`: a teacher's distribution
 - `own_loss`: whatever a plugin's model returns
 """
 
@@ -9,10 +11,14 @@ from typing import Any
 
 from ..job import Job
 from .base import Objective
+from .distillation import Distillation
 from .next_token import NextToken
 from .own_loss import OwnLoss
+from .preference import Preference
+
+_ON_TOKENS = {"next_token": NextToken, "dpo": Preference, "distill": Distillation}
 
 
 def objective_of(job: Job) -> Objective[Any]:
     """Return a job's objective, with its data opened."""
-    return NextToken(job) if job.data.training else OwnLoss(job)
+    return (_ON_TOKENS[job.profile.train.objective] if job.data.training else OwnLoss)(job)

@@ -5,7 +5,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -34,10 +34,12 @@ class TokenLosses(NamedTuple):
     Attributes:
         losses: The negative log-probability of each label, in the shape of the labels.
         balancing: The experts' weighted balancing loss, unless the model minimizes it by itself.
+        divergences: For a model that was given a `teacher`, each counted token's from that.
     """
 
     losses: Tensor
     balancing: Tensor | None = None
+    divergences: Tensor | None = None
 
 
 class Loss(NamedTuple):
@@ -68,11 +70,17 @@ class Objective[B](ABC):
         batches: Those to train on.
         held_out: Those for the validation loss, if there are any.
         metrics: The names that a `Loss` may have among its metrics.
+        reference: The model that has to see each batch first. The `start`'s losses are the
+            field `reference` of `loss`, and a `teacher` is an argument of the model.
+        of_whole_rows: Whether ranks that share a row each get its whole loss. The field `group`
+            of `loss` is then theirs.
     """
 
     batches: Feed[B]
     held_out: Feed[B] | None
     metrics: tuple[str, ...] = (BALANCING,)
+    reference: Literal["start", "teacher"] | None = None
+    of_whole_rows = False
 
     @abstractmethod
     def rows(self, batch: B) -> int:
@@ -116,14 +124,20 @@ class Totals:
         self._sums[2 + self._names.index(name)] += value
 
     def over_ranks(self) -> tuple[float, dict[str, float], float]:
-        """Return the mean loss, the metrics that are not zero, and what all were divided by."""
+        """Return the mean loss, the metrics, and what all were divided by."""
         dist.all_reduce(self._sums)
         total, count, *others = (float(value) for value in self._sums)
-        count = count or 1
-        metrics = {
-            name: sum_ / count for name, sum_ in zip(self._names, others, strict=True) if sum_
-        }
+        count, sums = count or 1, zip(self._names, others, strict=True)
+        metrics = {name: sum_ / count for name, sum_ in sums if sum_ or name != BALANCING}
         return total / count, metrics, count
+
+
+def summed(own: Tensor, group: Any) -> Tensor:
+    """Add up the ranks' shares of a loss that they all compute. Each differentiates its own."""
+    if group is None or group.size() == 1:
+        return own
+    dist.all_reduce(whole := own.detach().clone(), group=group)
+    return whole + (own - own.detach())
 
 
 def weighted(total: Tensor, count: Tensor, balancing: Tensor | None, weight: Tensor) -> Loss:

@@ -25,7 +25,7 @@ class NextToken(Objective[Batch]):
         read = partial(Batches, size=train.global_batch, length=train.seq_len, seed=train.seed)
         self.batches = read(data.training)
         self.held_out = read(data.validation) if data.validation else None
-        self._tokens = train.global_batch * train.seq_len
+        self._tokens = train.global_batch * train.sequences_per_row * train.seq_len
         self.images = Loader(job.assets)
 
     @override
@@ -50,14 +50,19 @@ class NextToken(Objective[Batch]):
 
     @override
     def loss(self, output: TokenLosses, fields: Mapping[str, Any], rows: int) -> Loss:
-        counted = fields["labels"] != IGNORED
-        total, count = torch.where(counted, output.losses, 0).double().sum(), counted.sum()
-        return weighted(total, count, output.balancing, count)
+        return cross_entropy_of(output, fields)
 
     @override
     def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
         tokens = self._tokens / seconds
         return {"tokens_per_s": tokens, "flops_per_s": tokens * flops_per_token}
+
+
+def cross_entropy_of(output: TokenLosses, fields: Mapping[str, Any]) -> Loss:
+    """Add up the losses of the labels that count."""
+    counted = fields["labels"] != IGNORED
+    total, count = torch.where(counted, output.losses, 0).double().sum(), counted.sum()
+    return weighted(total, count, output.balancing, count)
 
 
 def _by_sample(batch: Batch) -> Request:

@@ -1,14 +1,17 @@
 """Refuse training settings that cannot work, before any weight is fetched."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 
 from ...bridge.architecture import Architecture
 from ...bridge.hf.config import HFConfig
-from ...bridge.megatron.layouts import Layout
+from ...bridge.megatron.layouts import Layout, misfits
 from ...common.errors import InputError, listed
 from ...common.extensions import has_engine
 from ...profiles.section import Needs
 from ...profiles.settings import Profile, idle_settings
+from ...profiles.training import Eval
 from ..data.sources import data_problems
 from .layout import (
     choose_layout,
@@ -30,8 +33,7 @@ def with_seq_len(profile: Profile, longest: int | None) -> Profile:
     """Lengthen the default sequence, which suits the default text alone, for a user's own data."""
     if not profile.data.path or "seq_len" in profile.train.model_fields_set:
         return profile
-    train = profile.train.model_copy(update={"seq_len": min(128, longest or 128)})
-    return profile.model_copy(update={"train": train})
+    return profile.changing(train={"seq_len": min(128, longest or 128)})
 
 
 def uses_engine(model: Architecture, profile: Profile) -> bool:
@@ -82,6 +84,24 @@ def check_stages(config: HFConfig, profile: Profile) -> None:
         )
 
 
+def for_teacher(profile: Profile) -> Profile:
+    """Return the settings without those that describe the student."""
+    stages = dict.fromkeys(("first_stage_layers", "last_stage_layers"))
+    kept = {name: v for name, v in profile.megatron.items() if name == "attention_backend"}
+    own = profile.changing(parallel=stages | {"recompute": "none"}, train={"balancing_loss": 0.0})
+    return own.model_copy(update={"megatron": kept})
+
+
+def check_teacher(model: Architecture, profile: Profile, layout: Layout) -> None:
+    """Refuse a teacher that cannot be spread over the ranks as its student is."""
+    layout = layout if model.num_moe_experts else replace(layout, ep=1)
+    problems = misfits(model, layout, uneven=True)
+    if problems := problems or [*layout_problems(model, for_teacher(profile), layout)]:
+        raise InputError(
+            listed("the teacher does not fit the student's layout", problems), "Change parallel.*."
+        )
+
+
 def _against_engine(profile: Profile) -> Iterator[str]:
     # Slurm's nodes may have it where this one does not. A rank that lacks it says so.
     if not has_engine() and profile.cluster.launcher != "slurm":
@@ -108,6 +128,13 @@ def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> I
         yield "parallel.overlap has no effect on adapters, whose gradients are small"
 
 
+def _task_problems(settings: Eval) -> Iterator[str]:
+    if settings.task_path and not settings.task_path.expanduser().is_dir():
+        yield f"eval.task_path: {settings.task_path} is not a directory"
+    elif settings.tasks and not find_spec("lm_eval"):
+        yield "eval.tasks needs lm-evaluation-harness, which the extra `eval` installs"
+
+
 def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) -> Iterator[str]:
     """Say what is wrong with the settings, whatever the model and the backend, which lack these."""
     train, data = profile.train, profile.data
@@ -118,6 +145,9 @@ def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) 
         yield f"train.recipe={train.recipe} would freeze new embeddings or random weights"
     if train.recipe == "dora" and profile.lora.dropout:
         yield "lora.dropout is supported for train.recipe=lora alone"
+    if train.objective == "distill" and not profile.distill.teacher:
+        yield "train.objective=distill needs distill.teacher"
+    yield from _task_problems(profile.eval)
     machine = profile.machine
     if layout.ranks % machine.nodes:
         yield f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}"
@@ -129,6 +159,10 @@ def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) 
     given = {
         Needs.ADAPTERS: train.adapts,
         Needs.DECAY: train.schedule != "constant",
+        Needs.WSD: train.schedule == "wsd",
+        Needs.DPO: train.objective == "dpo",
+        Needs.DISTILL: train.objective == "distill",
+        Needs.TASKS: profile.eval.tasks,
         Needs.FP8: train.precision == "fp8",
         Needs.VALIDATION: data.validation or data.validation_fraction,
         Needs.DATA: data.path or data.validation,

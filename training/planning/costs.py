@@ -53,13 +53,14 @@ def memory_per_rank(model: Architecture, profile: Profile, layout: Layout, micro
 
     held = (dense + routed) * size
     if not train.adapts:
+        held *= 2 if train.objective == "dpo" else 1  # The starting model.
         # fp32 gradients, then Adam's two moments and the master weights of bf16.
         shared = profile.parallel.distributed_optimizer is not False
         own = (dense + routed * layout.ep * expert_tp(model, layout) / layout.tp) / replicas
         states = own if shared else dense + routed
         held += 4 * (dense + routed) + (8 if size == 4 else 12) * states
 
-    tokens = micro * train.seq_len / (layout.cp * layout.tp)
+    tokens = micro * train.sequences_per_row * train.seq_len / (layout.cp * layout.tp)
     # A layer keeps about five copies of the stream, and the outputs of its linears.
     per_layer = 5 * model.hidden_size + _active_parameters(model) / (
         model.num_layers * model.hidden_size

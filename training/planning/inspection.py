@@ -12,7 +12,7 @@ from ...common.text import counted
 from ...profiles.settings import Profile
 from ..data import preview
 from ..data.cache import using_cache
-from ..data.sources import data_problems, prepare_data
+from ..data.sources import Prepared, data_problems, prepare_data
 from ..data.vocabulary import Vocabulary, transformers_config
 from .checks import with_seq_len
 
@@ -20,18 +20,23 @@ from .checks import with_seq_len
 _MOST_SHOWN_TOKENS = 1 << 18
 
 
-@using_cache()
-def inspect_data(model: str, profile: Profile, show: int) -> dict[str, Any]:
-    """Prepare the data as training does, and return what `megaferry data --json` prints."""
+def prepared(model: str, profile: Profile) -> tuple[Profile, Vocabulary, Prepared]:
+    """Prepare the data as training does. The settings get the model's defaults."""
     if profile.train.plugin:
-        raise InputError("a plugin's dataset has no tokens to show", "Leave train.plugin out.")
+        raise InputError("a plugin's dataset has no tokens", "Leave train.plugin out.")
     if problems := [*data_problems(profile)]:
         raise InputError(listed("bad data settings", problems), "Change them with --set.")
     assets = _assets(model, profile)
     config = transformers_config(parse_json(assets[hub.CONFIG], Path(hub.CONFIG))).get_text_config()
     profile = with_seq_len(profile, getattr(config, "max_position_embeddings", None))
-    words, length = Vocabulary(assets, config.vocab_size, profile), profile.train.seq_len
-    data = prepare_data(profile, words)
+    words = Vocabulary(assets, config.vocab_size, profile)
+    return profile, words, prepare_data(profile, words)
+
+
+@using_cache()
+def inspect_data(model: str, profile: Profile, show: int) -> dict[str, Any]:
+    """Return what `megaferry data --json` prints."""
+    profile, words, data = prepared(model, profile)
     samples = preview.first_samples(data, words.tokenizer, show, _MOST_SHOWN_TOKENS)
     held_out, warnings = preview.duplicates(data), [*data.warnings]
     if pair := held_out["first_duplicate"]:
@@ -51,7 +56,7 @@ def inspect_data(model: str, profile: Profile, show: int) -> dict[str, Any]:
             }
             for sample in samples
         ],
-        **preview.figures(data, length),
+        **preview.figures(data, profile.train.seq_len),
         "validation": held_out,
         "sources": [counts.model_dump() for counts in data.counts],
         "stop_tokens": words.tokenizer.convert_ids_to_tokens(stops) if stops else [],
@@ -61,7 +66,7 @@ def inspect_data(model: str, profile: Profile, show: int) -> dict[str, Any]:
 
 def _assets(model: str, profile: Profile) -> dict[str, bytes]:
     path = Path(model).expanduser()
-    if path.is_dir() and not (path / hub.CONFIG).exists():
+    if hub.is_checkpoint(path):
         return dict(find_target(open_checkpoint(path), None, profile.convert).assets)
     hub.download(location := hub.locate(model), weights=False)
     return hub.read_assets(location.folder)

@@ -77,7 +77,8 @@ def micro_batch(profile: Profile, layout: Layout) -> int:
     """Return the sequences in one forward pass: as given, or as many as keep a pipeline full."""
     train = profile.train
     own = train.global_batch // layout.dp
-    most = min(_MICRO_BATCH_TOKENS * layout.cp // train.seq_len, own // layout.pp)
+    tokens = train.seq_len * train.sequences_per_row
+    most = min(_MICRO_BATCH_TOKENS * layout.cp // tokens, own // layout.pp)
     # Virtual stages take their micro-batches in groups of one for each stage.
     group = layout.pp if profile.parallel.vp > 1 else 1
     return train.micro_batch or next((n for n in range(most, 0, -1) if own % (n * group) == 0), 1)

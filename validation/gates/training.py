@@ -1,6 +1,8 @@
 """The `train` gate: all steps were done, and every loss is finite. And the `stragglers` gate."""
 
+import math
 import re
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -21,6 +23,8 @@ from ..evidence import (
 )
 
 _EXCERPT_CHARACTERS = 2000
+# Less than this is within what a validation loss wavers by.
+_RISE = 1.01
 # What the launcher and Triton print on every run, which would crowd out the ranks' own lines.
 _CHATTER = re.compile(
     r"^(nanobind: | - leaked | - \.\.\. skipped|See \S+nanobind).*\n?"
@@ -48,6 +52,9 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
     record = Training(
         losses=[step.loss for step in trained.steps],
         validation_losses=dict(trained.saved.validation),
+        best_step=trained.result
+        if trained.job.profile.train.keep_best
+        else trained.saved.best_step,
         restarts=trained.restarts,
         lost_steps=trained.lost_steps,
         stragglers=sorted({s.rank for report in trained.reports for s in report.stragglers}),
@@ -61,7 +68,24 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
     )
     commands = [command_of("train", trained.launch)] if trained.launch else []
     gates = _check_steps(trained, recheck_command) + _check_stragglers(trained, recheck_command)
-    return gates + Findings(commands=commands, train=record, warnings=trained.warnings)
+    warnings = [*trained.warnings, *_validation_warnings(trained)]
+    return gates + Findings(commands=commands, train=record, warnings=warnings)
+
+
+def _validation_warnings(trained: Trained) -> Iterator[str]:
+    losses, step, best = trained.saved.validation, trained.result, trained.saved.best_step
+    if step not in losses or not best:
+        return
+    if losses[step] > losses.get(0, math.inf):
+        yield (
+            f"training has raised the validation loss, from {losses[0]:.4g} to {losses[step]:.4g}. "
+            "Lower train.lr, or train on more data"
+        )
+    if losses[step] > losses[best] * _RISE:
+        yield (
+            f"the validation loss rose from {losses[best]:.4g} at step {best} to {losses[step]:.4g} "
+            f"at step {step}, which is exported. From a run's start, train.keep_best=true keeps the best"
+        )
 
 
 def _check_steps(trained: Trained, recheck_command: str) -> Findings:
@@ -95,8 +119,15 @@ def _check_steps(trained: Trained, recheck_command: str) -> Findings:
         "empty_samples": sum(source.empty for source in counts),
     }
     if saved.validation:
-        metrics["validation_loss"] = saved.validation[max(saved.validation)]
+        step = trained.result if trained.result in saved.validation else max(saved.validation)
+        metrics["validation_loss"] = saved.validation[step]
+        others = steps[step - 1].metrics if step else {}
+        metrics |= {name: others[name] for name in others if name.startswith("validation_")}
     notes = [f"layout: {trained.layout}", *map(str, counts)]
+    if saved.step < (train := trained.job.profile.train).steps and saved.has_stalled(train):
+        notes.append(f"stopped early, after step {saved.step} of {train.steps}")
+    if train.keep_best and not cases:
+        notes.append(f"step {trained.result} has the lowest validation loss, and is exported")
     if trained.restarts or trained.lost_steps:
         notes.append(f"restarts: {trained.restarts}; steps done again: {trained.lost_steps}")
     return judged("train", cases, metrics, {"non_finite_losses": 0, "unfinished_ranks": 0}, notes)

@@ -94,6 +94,9 @@ def _loss(train: Training) -> Figure:
     if held_out := train.validation_losses:
         values = [math.nan if x is None else x for x in held_out.values()]
         axes.plot([*held_out], values, "o-", color=_COLOURS[1], label="validation")
+        if train.best_step in held_out:
+            best = (train.best_step, values[[*held_out].index(train.best_step)])
+            axes.plot(*best, "o", mfc="none", mec=_COLOURS[1], ms=13, label="best")
         axes.legend(frameon=False)
     return figure
 

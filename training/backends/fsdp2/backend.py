@@ -19,6 +19,8 @@ from ...job import DATA, DATASET_FILES, MODEL, MODEL_FILES, PLUGIN_CODE, Job
 from ...planning.checks import common_problems, with_seq_len
 from ...planning.digests import known_by
 from ...planning.layout import gpus_per_node, micro_batch
+from ...planning.schedule import with_steps
+from ...planning.teacher import Teacher, find_teacher
 from ..base import Backend, Inputs, Start, required
 from ..freezing import frozen_names
 from .code import code_digest
@@ -36,20 +38,18 @@ class Fsdp2(Backend):
         if uses_plugins(profile):
             return self._check_plugins(model, profile)
         if (Path(model := required(model)).expanduser() / TRACKER).exists():
-            raise InputError(
-                f"{model} is a checkpoint, and train.backend=fsdp2 needs a Hugging Face model",
-                "Give the hf/ folder of its run, or what `megaferry export` makes of it.",
-            )
+            raise _needs_a_model(model)
         location = hub.locate(model)
         present = location.revision or hub.has_weights(location.folder)
         if profile.train.init == "pretrained" and not present:
             raise InputError(f"{model} has no weights", "train.init=random starts from its config.")
         hub.download(location, weights=False)
-        profile, _, _, data = _causal_job(location.folder, profile)
+        profile, _, _, data, teacher = _causal_job(location.folder, profile)
         folder = location.folder
         seen = Snapshot.of({*_model_files(folder, profile), *hub.assets(folder)})
         former = location.revision or stamp(filter(Path.is_file, folder.iterdir()))
-        digests, files = (data.digest(), data.held_out_digest()), known_by(location, seen)[0]
+        digests = (data.digest(), data.held_out_digest(), *([teacher.digest] if teacher else []))
+        files = known_by(location, seen)[0]
         return Start(
             location.name, location, profile, files, digests, (former, digests[0]), seen, data
         )
@@ -80,10 +80,10 @@ class Fsdp2(Backend):
             }
             no_tokens = Prepared(training=[], validation=[], counts=[])
             return Inputs(start, profile, layout, None, no_tokens, digests)
-        profile, layout, words, data = _causal_job(start, profile)
+        profile, layout, words, data, teacher = _causal_job(start, profile)
         read = _model_files(start, profile)
         digests = {DATA: data.digest(), MODEL: sampled_digest(read), MODEL_FILES: digest(read)}
-        return Inputs(start, profile, layout, words, data, digests)
+        return Inputs(start, profile, layout, words, data, digests).taught_by(teacher)
 
     @override
     def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
@@ -126,10 +126,11 @@ def _sampled_dataset(profile: Profile) -> str:
     return sampled_digest(given.dataset_path) + sampled_digest(images, most=0)[:8]
 
 
-def _causal_job(start: Path, profile: Profile) -> tuple[Profile, Layout, Vocabulary, Prepared]:
+def _causal_job(
+    start: Path, profile: Profile
+) -> tuple[Profile, Layout, Vocabulary, Prepared, Teacher | None]:
     """Do all that needs a model of transformers' config and tokenizer, but no weights."""
-    layout, whole = _checked_layout(profile, ()), _causal_config(start)
-    config = whole.get_text_config()
+    layout, config = _checked_layout(profile, ()), _causal_config(start).get_text_config()
     longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
     profile = with_seq_len(profile, longest)
     if longest and profile.train.seq_len > longest:
@@ -139,19 +140,27 @@ def _causal_job(start: Path, profile: Profile) -> tuple[Profile, Layout, Vocabul
     words = Vocabulary(hub.read_assets(start), config.vocab_size, profile)
     data = prepare_data(profile, words)
     if profile.train.adapts or profile.train.freeze:
-        _check_weights(whole, profile, has_images=data.has_images)
-    return profile, layout, words, data
+        _check_weights(start, profile, has_images=data.has_images)
+    if teacher := find_teacher(profile, words, data):
+        if isinstance(teacher.source, Path):
+            raise _needs_a_model(teacher.source)
+        _causal_config(teacher.source.folder)
+    return with_steps(profile, data), layout, words, data, teacher
 
 
-def _check_weights(config: Any, profile: Profile, *, has_images: bool) -> None:
+def _needs_a_model(checkpoint: object) -> InputError:
+    return InputError(
+        f"{checkpoint} is a checkpoint, and train.backend=fsdp2 needs a Hugging Face model",
+        "Give the hf/ folder of its run, or what `megaferry export` makes of it.",
+    )
+
+
+def _check_weights(folder: Path, profile: Profile, *, has_images: bool) -> None:
     """Hold the settings that name weights against a model that has none."""
-    import torch
-
-    from .causal import auto_class, components_of
+    from .causal import components_of, hollow_model
     from .lora import check_targets
 
-    with torch.device("meta"):
-        model = auto_class(config, text_only=profile.convert.text_only).from_config(config)
+    model = hollow_model(folder, text_only=profile.convert.text_only)
     frozen_names(components_of(model), profile.train, has_images=has_images)
     if profile.train.adapts:
         check_targets(model, profile)
@@ -251,11 +260,8 @@ def _absolute(profile: Profile, base: Path) -> Profile:
         "image_root": whole(given.image_root),
     }
     plugins = [str(whole(Path(n))) if n.endswith(".py") else n for n in profile.train.plugin]
-    changes = {
-        "model": {"model_path": whole(profile.model.model_path)},
-        "train": {"plugin": tuple(plugins)},
-        "data": {"dataset_param": given.model_copy(update=paths)},
-    }
-    return profile.model_copy(
-        update={name: getattr(profile, name).model_copy(update=to) for name, to in changes.items()}
+    return profile.changing(
+        model={"model_path": whole(profile.model.model_path)},
+        train={"plugin": tuple(plugins)},
+        data={"dataset_param": given.model_copy(update=paths)},
     )

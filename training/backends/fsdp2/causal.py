@@ -4,6 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -22,9 +23,11 @@ from ....profiles.training import Train
 from ...data.batches import IGNORED
 from ...faults import ModelFault, blaming
 from ...objectives.base import TokenLosses
+from ...objectives.distillation import Teacher, distilled
 from ...planning.costs import training_flops
 from ...plugins.contracts import Wrapper
 from ..freezing import frozen_names
+from .heads import head_of, hidden_states
 
 _REMEDY = "Check that config.json and the weights belong together, and are complete."
 
@@ -47,6 +50,7 @@ class CausalLM(Wrapper):
             # transformers 5.17 picks torch's fused attention, which leaves the cap out in silence.
             model.set_attn_implementation("eager")
         self._takes_packs = _keeps_samples_apart(model)
+        self.teaches = False
         #: The arguments of peft's config, once it has adapters.
         self.adapter_config: dict[str, Any] = {}
 
@@ -108,10 +112,14 @@ class CausalLM(Wrapper):
         labels: Tensor,
         positions: Tensor,
         images: Mapping[str, Tensor] | None = None,
+        teacher: Teacher | None = None,
     ) -> TokenLosses:
-        """Return the loss of each label. `images` is what the processor makes of those alone."""
+        """Return the loss of each label. `images` is what the processor makes of those alone.
+
+        Once it `teaches`, the losses are its last hidden states.
+        """
         options: dict[str, Any] = {"output_router_logits": True} if self._balancing else {}
-        real = None
+        real, packed = None, labels
         if self._takes_packs and not images:
             options["position_ids"] = positions
         else:
@@ -124,17 +132,30 @@ class CausalLM(Wrapper):
             options |= _beside(
                 inputs, images, cast("Any", self.model).get_input_embeddings().weight.dtype
             )
-        result = self.model(input_ids=inputs, use_cache=False, **options)
+        with hidden_states(self.model) if teacher or self.teaches else nullcontext() as kept:
+            result = self.model(input_ids=inputs, use_cache=False, **options)
+        balancing = self._balancing * result.aux_loss if self._balancing else None
+        if kept:
+            hidden = kept[0] if real is None else kept[0][real.flatten()]
+            if not teacher:
+                return TokenLosses(hidden.clone())
+            losses, divergences = distilled(hidden, head_of(self.model), teacher, packed)
+            return TokenLosses(losses, balancing, divergences)
         logits = result.logits.flatten(end_dim=1).float()
         losses = cross_entropy(logits, labels.flatten(), reduction="none")
         losses = losses if real is None else losses[real.flatten()]
-        balancing = self._balancing * result.aux_loss if self._balancing else None
         # FSDP2 warns of an output that is a view.
         return TokenLosses(losses.view_as(positions).clone(), balancing)
 
 
 def _config(folder: Path) -> Any:
     return cast("Any", transformers.AutoConfig).from_pretrained(folder, trust_remote_code=False)
+
+
+def hollow_model(folder: Path, *, text_only: bool = False) -> Any:
+    """Build a folder's model without its weights."""
+    with blaming(ModelFault, f"building {folder} with transformers", _REMEDY), torch.device("meta"):
+        return auto_class(config := _config(folder), text_only=text_only).from_config(config)
 
 
 def auto_class(config: Any, *, text_only: bool) -> Any:

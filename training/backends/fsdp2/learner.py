@@ -5,6 +5,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, override
 
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from ...data.seeding import seed_all
 from ...job import Job
 from ...objectives.base import Loss, Objective, Totals
+from ...objectives.next_token import cross_entropy_of
 from ...plugins.contracts import check_fields
 from .. import adapters
 from ..checkpoints import Progress
@@ -20,6 +22,7 @@ from ..learner import Learner
 from .building import model_of
 from .causal import CausalLM
 from .optimizer import Optimizer
+from .reference import reference_of
 from .saving import SAVED_LOSS, SavedLoss, Saver
 from .sharding import shard
 
@@ -32,6 +35,7 @@ class Fsdp2Learner(Learner):
         self.model: Any = model_of(job)
         if isinstance(self.model, CausalLM):
             self.flops_per_token = self.model.flops_per_token(job.profile.train)
+        self._reference = reference_of(job, objective, self.model)
         shard(self.model, job.profile)
         self._optimizer = Optimizer(self.model, job.profile)
         self._saver = Saver(job, self.model, self._optimizer.adam)
@@ -91,7 +95,8 @@ class Fsdp2Learner(Learner):
 
     def _forward(self, fields: Any, rows: int) -> Loss:
         check_fields(self.model, fields)
-        return self.objective.loss(self.model(**fields), fields, rows)
+        arguments, more = self._reference(fields) if self._reference else ({}, {})
+        return self.objective.loss(self.model(**fields, **arguments), {**fields, **more}, rows)
 
     @override
     @contextmanager
@@ -119,4 +124,6 @@ def first_loss(job: Job, objective: Objective[Any], model: Any, rows: int) -> fl
     """Return a model's loss on the first rows of the first step, as an iteration records it."""
     fields = objective.fields(objective.batches.at(1), slice(rows))
     seed_all(job.profile.train.seed)
-    return objective.loss(model(**fields), fields, rows).mean
+    # What needs a second model is not the trained one's to compute.
+    loss = cross_entropy_of if objective.reference else partial(objective.loss, rows=rows)
+    return loss(model(**fields), fields).mean

@@ -14,9 +14,12 @@ from ....profiles.stored import fingerprint
 from ...data.sources import Prepared, prepare_data
 from ...data.vocabulary import Vocabulary
 from ...job import DATA, MODEL, MODEL_FILES, Job
-from ...planning.checks import check_stages, check_training, with_defaults
+from ...planning.checks import check_stages, check_teacher, check_training, with_defaults
 from ...planning.digests import checkpoint_digest, known_by, weights_digest
+from ...planning.layout import choose_layout
+from ...planning.schedule import with_steps
 from ...planning.start import RANDOM
+from ...planning.teacher import Teacher, find_teacher
 from ..adapters import adapted_modules
 from ..base import Backend, Inputs, Start, required
 from ..freezing import frozen_sources
@@ -35,7 +38,7 @@ class Megatron(Backend):
     def check(self, model: str | None, profile: Profile) -> Start:
         path = Path(model := required(model)).expanduser()
         name, is_random = model.partition("@")[0], profile.train.init == "random"
-        if path.is_dir() and not (path / hub.CONFIG).exists():
+        if hub.is_checkpoint(path):
             if is_random:
                 raise _would_discard(path)
             opened = open_checkpoint(path)
@@ -67,9 +70,12 @@ class Megatron(Backend):
         profile, data = with_defaults(target.config.architecture, profile), profile.data
         # The default text is never bad, so loading the tokenizer for it can wait.
         own = data.path or data.validation or profile.train.add_tokens or profile.lora.targets
-        is_checked = own or profile.train.freeze or data.image_options
-        tokens = _tokens(target, profile)[1] if is_checked else None
-        digests = (tokens.digest(), tokens.held_out_digest()) if tokens else ()
+        is_plain = profile.train.objective == "next_token" and not profile.train.epochs
+        tokens, digests = None, ()
+        if own or profile.train.freeze or data.image_options or not is_plain:
+            _, tokens, teacher = _tokens(target, profile)
+            profile, taught = with_steps(profile, tokens), [teacher.digest] if teacher else []
+            digests = (tokens.digest(), tokens.held_out_digest(), *taught)
         formerly = starts[1], tokens.digest() if tokens else ()
         return Start(name, source, profile, starts[0], digests, formerly, seen, tokens)
 
@@ -81,10 +87,11 @@ class Megatron(Backend):
         layout = check_training(target.config.architecture, profile)
         if profile.train.init == "random" and RANDOM not in str(opened.record):
             raise _would_discard(opened.folder)
-        words, data = _tokens(target, profile)
+        words, data, teacher = _tokens(target, profile)
         digests = {DATA: data.digest(), MODEL: weights_digest(opened, target.config.plan())}
         digests[MODEL_FILES] = checkpoint_digest(opened, target)
-        return Inputs(opened.folder, profile, layout, words, data, digests)
+        inputs = Inputs(opened.folder, with_steps(profile, data), layout, words, data, digests)
+        return inputs.taught_by(teacher)
 
     @override
     def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
@@ -109,7 +116,7 @@ def _checked_weights(location: hub.Location, profile: Profile) -> Source | None:
     return source
 
 
-def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
+def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared, Teacher | None]:
     """Do all that needs a config and a tokenizer, but no weights. The tokens go to the cache."""
     if profile.train.adapts:
         adapted_modules(target.config.plan(loaded=True), profile.lora.targets)
@@ -117,7 +124,10 @@ def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared]:
     data = prepare_data(profile, words)
     if profile.train.freeze:
         frozen_sources(target.config, target.names, profile.train, has_images=data.has_images)
-    return words, data
+    if teacher := find_teacher(profile, words, data):
+        layout = choose_layout(target.config.architecture, profile)
+        check_teacher(teacher.config(profile).architecture, profile, layout)
+    return words, data, teacher
 
 
 def _would_discard(checkpoint: Path) -> InputError:

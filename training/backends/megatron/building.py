@@ -60,7 +60,8 @@ def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> 
     end_to_end = its_attention and profile.data.packing
     # Joined and then cut over tensor-parallel ranks, sequences would share a balancing loss.
     one_by_one = end_to_end and config.sequence_parallel and config.moe_aux_loss_coeff
-    built = Built(config, chunks, end_to_end, 1 if one_by_one else job.micro_batch)
+    rows = 1 if one_by_one else job.micro_batch
+    built = Built(config, chunks, end_to_end, rows * profile.train.sequences_per_row)
     if config.tp_comm_overlap:
         from megatron.training.initialize import _initialize_tp_communicators
 

@@ -11,12 +11,10 @@ from functools import partial
 from typing import Any, override
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
 from megatron.core.optimizer import get_megatron_optimizer
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 from torch import Tensor
@@ -28,6 +26,7 @@ from ....bridge.megatron.checkpoint import open_checkpoint
 from ....bridge.megatron.layouts import expert_tp
 from ....bridge.model.build import start_parallel_state
 from ....bridge.tensors import TensorStore
+from ....bridge.vision.config import Vision
 from ...data.batches import Batch
 from ...data.images.loader import Loader
 from ...job import Job
@@ -42,6 +41,7 @@ from .building import build_model
 from .freezing import freeze, unchanged
 from .lora import Adapter, add_adapters
 from .microbatches import MicroBatch, micro_batches, own_rows
+from .reference import Reference, Teaching, frozen, run_pipeline
 from .saving import Saver, publish
 from .shards import Shard, Slice, fill, parts_to_write, shards_of
 from .state import OptimizerState, saved_state, start_added_tokens
@@ -78,12 +78,14 @@ class MegatronLearner(Learner):
         self._adapters: list[Adapter] = []
         resumed = open_checkpoint(job.output, steps_done) if steps_done else None
         saved = resumed and saved_state(resumed, self._saved_plan)
-        self._load_weights(saved, hf_config.architecture.vocab_size)
+        self._known_tokens = hf_config.architecture.vocab_size
+        self._load_weights(saved)
         self._partly_frozen: list[Shard] = []
         if profile.train.freeze and not profile.train.adapts:
             grown = replace(hf_config, model=self._model)
             chosen = frozen_sources(grown, target.names, profile.train, has_images=sees)
             self._partly_frozen = freeze(self.chunks, *chosen)
+        self._reference = self._reference_model(hf_config.vision if sees else None)
         self._ddp = configs.ddp_config(profile, layout)
         self._replicas: list[Any] = [DistributedDataParallel(config, self._ddp, m) for m in wrapped]
         config.finalize_model_grads_func = finalize_model_grads
@@ -102,14 +104,14 @@ class MegatronLearner(Learner):
             self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
         self._saver = Saver(self._model, hf_config.prefix, background=profile.train.background_save)
 
-    def _load_weights(self, saved: TensorStore | None, known_tokens: int) -> None:
+    def _load_weights(self, saved: TensorStore | None) -> None:
         job, train = self.job, self.job.profile.train
         if saved and not train.adapts:
             fill(shards_of(self.chunks, self._saved_plan), saved)
             return
         fill(shards_of(self.chunks, self._plan), self._start.weights(self._plan))
         for chunk in self.chunks if job.added_tokens else ():
-            start_added_tokens(chunk, job.added_tokens, known_tokens)
+            start_added_tokens(chunk, job.added_tokens, self._known_tokens)
         if train.adapts:
             lora, dora = job.profile.lora, train.recipe == "dora"
             chosen = adapters.adapted_modules(self._plan, lora.targets)
@@ -119,6 +121,17 @@ class MegatronLearner(Learner):
                 )
         if saved:
             fill(shards_of([chunk.adapters for chunk in self.chunks], self._plan), saved)
+
+    def _reference_model(self, vision: Vision | None) -> Reference | None:
+        job, kind = self.job, self.objective.reference
+        if kind != "start":
+            return kind and Teaching(job, self._model)
+        if job.profile.train.adapts:
+            return Reference(job, self._built, self._adapters)
+        built = frozen(self._model, job, self._plan, self._start.weights(self._plan), vision)
+        for chunk in built.chunks if job.added_tokens else ():
+            start_added_tokens(chunk, job.added_tokens, self._known_tokens)
+        return Reference(job, built)
 
     @override
     def differentiate(self, batch: Batch, step: int) -> tuple[float, dict[str, float]]:
@@ -198,18 +211,11 @@ class MegatronLearner(Learner):
         assert items is not None
         size, end_to_end = self._built.micro_batch, self._built.end_to_end
         parts = micro_batches(batch, size, end_to_end=end_to_end, loader=self._images)
-        sequences, length = parts[0].labels.shape
+        if self._reference:
+            self._reference.add_to(parts, batch, self._images)
         # Megatron takes the mean over micro-batches and replicas. This makes it one over items.
         weight = len(parts) * layout.dp / max(1, items)
-        get_forward_backward_func()(
-            forward_step_func=partial(self._forward, totals, weight),
-            data_iterator=[iter(parts) for _ in self._replicas],
-            model=self._replicas,
-            num_microbatches=len(parts),
-            seq_length=length * layout.cp,
-            micro_batch_size=sequences,
-            forward_only=not torch.is_grad_enabled(),
-        )
+        run_pipeline(self._replicas, parts, self.job, partial(self._forward, totals, weight))
         tracker = get_moe_metrics_tracker()
         balancing = sum(
             e.values.sum() for name, e in tracker.metrics.items() if "balancing" in name
@@ -221,11 +227,15 @@ class MegatronLearner(Learner):
     def _forward(
         self, totals: Totals, weight: float, parts: Iterator[MicroBatch], model: Any
     ) -> tuple[Tensor, Any]:
-        arguments, labels = next(parts)
+        (arguments, fields), layout = next(parts), self.job.layout
+        fields["group"] = parallel_state.get_context_parallel_group()
+        rows = self._built.micro_batch // self.job.profile.train.sequences_per_row
 
         def minimized(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            loss = self.objective.loss(TokenLosses(losses), {"labels": labels}, len(labels))
-            totals.add(loss, copies=self.job.layout.tp)
+            is_taught = "output_processor" in arguments
+            output = TokenLosses(losses[0], None, losses[1]) if is_taught else TokenLosses(losses)
+            loss = self.objective.loss(output, fields, rows)
+            totals.add(loss, copies=layout.tp * (layout.cp if self.objective.of_whole_rows else 1))
             return (loss.total + loss.penalty).float() * weight, {}
 
         return model(**arguments), minimized

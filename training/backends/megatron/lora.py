@@ -4,7 +4,8 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -42,7 +43,7 @@ class Adapter(nn.Module):
         # In a tuple, so that the frozen linear does not become a part of this module.
         self._holder, self._names = (linear,), [module.name for module in modules]
         self._scale, self._dropout = lora.alpha / lora.rank, lora.dropout
-        self._cut = _cut_of(linear)
+        self._cut, self.is_enabled = _cut_of(linear), True
         self._group: Any = parallel_state.get_tensor_model_parallel_group()
         self._by_sequence: bool = linear.config.sequence_parallel
         base: Tensor = linear.weight
@@ -140,6 +141,8 @@ class Adapter(nn.Module):
         if self._has_norm:
             # Megatron returns `(output, bias, normed)`, or else `((output, normed), None)`.
             output, *_, hidden = result if len(result) == 3 else output
+        if not self.is_enabled:
+            return output, later_bias
         down, up = self._factors()
         dropped = functional.dropout(hidden, self._dropout, self.training)
         narrow = self._exchange(functional.linear(dropped, down))
@@ -203,6 +206,16 @@ def add_adapters(
     if chunk.pre_process:
         pass_gradients(chunk)
     return adapters
+
+
+@contextmanager
+def disabled(adapters: Sequence[Adapter]) -> Generator[None]:
+    """Have the model be the one that was adapted."""
+    for adapter in adapters:
+        adapter.is_enabled = False
+    yield
+    for adapter in adapters:
+        adapter.is_enabled = True
 
 
 def _cut_of(linear: Any) -> Literal["row", "column"] | None:

@@ -19,10 +19,15 @@ from ...data.images.loader import Loader
 
 
 class MicroBatch(NamedTuple):
-    """The arguments of one forward pass, and its labels with those that are `IGNORED`."""
+    """The arguments of one forward pass, and the fields of its loss."""
 
     arguments: dict[str, Any]
-    labels: Tensor
+    fields: dict[str, Any]
+
+    @property
+    def labels(self) -> Tensor:
+        """With those that are `IGNORED`."""
+        return self.fields["labels"]
 
 
 def own_rows(batch: Batch) -> Batch:
@@ -106,4 +111,4 @@ def _on_device(
         "attention_mask": mask,
         "packed_seq_params": packed,
     }
-    return MicroBatch(arguments, labels.to(device()))
+    return MicroBatch(arguments, {"labels": labels.to(device())})

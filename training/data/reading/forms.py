@@ -1,14 +1,14 @@
 """Recognize a row by its columns, and make a text or a chat of it."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from ....common import limits
 from ....profiles.settings import Profile
-from .messages import REASONING, Message, messages_of, objects, parsed, with_reasoning
+from .messages import REASONING, Message, cell, messages_of, objects, parsed, with_reasoning
+from .pairs import SIDES, sides_of
 from .placeholders import take_images
 from .rows import (
     NOT_UTF8,
@@ -34,11 +34,6 @@ _FORMS = (
 RESERVED = ("messages", "add_generation_prompt")
 #: What a row's `reasoning` holds where it only says whether there is any.
 _SWITCHES = ("on", "off", "true", "false")
-_OPENS_LIST = re.compile(r"""\s*\[\s*\{\s*["']""")
-_MESSAGE_KEYS = [
-    re.compile(rf"""(?<!\\)["']({keys})["']\s*:""")
-    for keys in ("role|from", "content|value|tool_calls")
-]
 
 
 @dataclass(frozen=True)
@@ -63,7 +58,14 @@ class Chat:
     images: Sequence[Any] = field(default=(), repr=False)
 
 
-type Sample = Passage | Chat | Skipped | Unreadable
+class Pair(NamedTuple):
+    """Two chats that differ in their answers, of which the first is preferred."""
+
+    chosen: Chat
+    rejected: Chat
+
+
+type Sample = Passage | Chat | Pair | Skipped | Unreadable
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,13 @@ class Form:
         columns: Our names, each with the user's, in lower case.
         prefers_text: Whether Alpaca's `text` wins over the columns that it was made of.
         sees: Whether the model takes images.
+        pairs: Whether each row has a chosen and a rejected answer.
     """
 
     columns: Mapping[str, str]
     prefers_text: bool
     sees: bool = False
+    pairs: bool = False
 
     @classmethod
     def of(cls, profile: Profile, *, sees: bool = False) -> Self:
@@ -95,12 +99,14 @@ class Form:
         named = {"text": data.text_field} if data.text_field != "text" else {}
         named |= data.columns.model_dump(exclude_none=True)
         columns = {ours: theirs.strip().lower() for ours, theirs in named.items()}
-        return cls(columns, profile.train.recipe == "pretrain", sees)
+        return cls(
+            columns, profile.train.recipe == "pretrain", sees, profile.train.objective == "dpo"
+        )
 
     def is_header(self, names: Sequence[str]) -> bool:
         """Tell whether a table with these columns could be trained on."""
         given = self._renamed(dict.fromkeys(names, ""), Fields(set(), set()))
-        return any(given.keys() >= {*form} for form in (*_FORMS, ("text",)))
+        return any(given.keys() >= {*form} for form in (*_FORMS, ("text",), SIDES))
 
     def sample_of(self, row: object, fields: Fields) -> Sample:
         """Make a sample. What its messages hold is for the schema to judge."""
@@ -114,17 +120,30 @@ class Form:
             if isinstance(row, Cells) and not all(map(is_unicode, row.values())):
                 return Unreadable(NOT_UTF8)
             given = self._renamed(row, fields)
-            sample = self._sample(given, row)
-            if isinstance(sample, Chat):
-                if images := take_images([*sample.messages], given, sees=self.sees):
-                    sample = replace(sample, images=images)
-            elif self.sees and any(has_value(given.get(name)) for name in ("images", "image")):
-                raise ValueError("has images beside a plain text. Write it as a chat")
+            sample = self._pair(given, row) if self.pairs else self._with_images(given, row)
         except ValueError as error:
             return Unreadable(str(error))
         if given:
             fields.unused.update(name for name in given if name and has_value(given[name]))
         return sample
+
+    def _with_images(self, given: dict[str, Any], row: dict[str, Any]) -> Sample:
+        sample = self._sample(given, row)
+        if isinstance(sample, Chat):
+            if images := take_images([*sample.messages], given, sees=self.sees):
+                sample = replace(sample, images=images)
+        elif self.sees and any(has_value(given.get(name)) for name in ("images", "image")):
+            raise ValueError("has images beside a plain text. Write it as a chat")
+        return sample
+
+    def _pair(self, given: dict[str, Any], row: dict[str, Any]) -> Sample:
+        sides = sides_of(given, self.columns, is_table=isinstance(row, Cells))
+        chosen, rejected = (self._with_images(side, row) for side in sides)
+        given.clear()
+        given.update(sides[0])
+        if isinstance(chosen, Chat) and isinstance(rejected, Chat):
+            return Pair(chosen, rejected)
+        return rejected if isinstance(chosen, Chat) else chosen
 
     def _renamed(self, row: Mapping[str, Any], fields: Fields) -> dict[str, Any]:
         given = {name.strip().lower(): value for name, value in row.items() if value is not None}
@@ -152,9 +171,9 @@ class Form:
         if name := next((name for name in _LISTS if given.get(name, "") != ""), None):
             return _chat(messages_of(given.pop(name), name), given)
         if given.keys() >= {"prompt", "completion"}:
-            if isinstance(row, Cells) and not given["prompt"].strip():
+            if isinstance(row, Cells) and not str(given["prompt"]).strip():
                 return Unreadable(f"the column {self.columns.get('prompt', 'prompt')} is empty")
-            return _pair(given, is_table=isinstance(row, Cells))
+            return _completed(given, is_table=isinstance(row, Cells))
         if "instruction" in given and (answer := next((n for n in _ANSWERS if n in given), None)):
             # Alpaca's text is made of its other columns, so one of them says it all.
             text = given.pop("text", None)
@@ -165,6 +184,11 @@ class Form:
             return Passage(text)
         if "text" in given:
             return Passage(given.pop("text"))
+        if given.keys() >= {*SIDES}:
+            return Unreadable(
+                "has a chosen and a rejected answer. Set train.objective=dpo, or learn the first "
+                "alone with data.columns.completion=chosen"
+            )
         held = ", ".join(name for name, value in row.items() if value is not None) or "none"
         return Unreadable(
             f"has no {self._missing(given)}; its fields with a value are: {held:.200}. "
@@ -198,25 +222,19 @@ def _parsed_row(line: str) -> Any:
     return row
 
 
-def _pair(given: dict[str, Any], *, is_table: bool) -> Chat | Skipped:
+def _completed(given: dict[str, Any], *, is_table: bool) -> Chat | Skipped:
     def turns(value: Any, role: str, name: str) -> list[Message]:
         is_list = isinstance(value, list)
         return messages_of(value if is_list else [{"role": role, "content": value}], name)
 
     prompt, completion = (
-        _cell(given.pop(name), name) if is_table else given.pop(name)
+        cell(given.pop(name), name) if is_table else given.pop(name)
         for name in ("prompt", "completion")
     )
     context = turns(prompt, "user", "prompt")
     answers = turns(completion, "assistant", "completion")
     joint = None if isinstance(prompt, list) else ""
     return _chat([*context, *answers], given, first_learned=len(context), joint=joint)
-
-
-def _cell(text: str, name: str) -> Any:
-    """A table can hold a list of messages only as text."""
-    are_messages = _OPENS_LIST.match(text) and all(keys.search(text) for keys in _MESSAGE_KEYS)
-    return parsed(text, name) if are_messages else text
 
 
 def _instruction(given: dict[str, Any], answer: Any) -> Chat | Skipped:

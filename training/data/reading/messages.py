@@ -32,6 +32,18 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 _CALL_KEYS = {"name", "function", "type", "id", "call_id", "index"}
 _REPR = re.compile(r"\s*[\[{][\s\[{]*'")
+_OPENS_LIST = re.compile(r"""\s*\[\s*\{\s*["']""")
+_MESSAGE_KEYS = [
+    re.compile(rf"""(?<!\\)["']({keys})["']\s*:""")
+    for keys in ("role|from", "content|value|tool_calls")
+]
+
+
+def cell(value: Any, name: str) -> Any:
+    """Read the list of messages that a table can hold only as text, if that is what it is."""
+    is_list = isinstance(value, str) and _OPENS_LIST.match(value)
+    are_messages = is_list and all(keys.search(value) for keys in _MESSAGE_KEYS)
+    return parsed(value, name) if are_messages else value
 
 
 def parsed(value: Any, name: str) -> Any:

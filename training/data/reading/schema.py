@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from ....common import limits
-from .forms import Chat, Sample
+from .forms import Chat, Pair, Sample
 from .rows import NOT_TEXT, Passage, Skipped, Unreadable, is_unicode, past
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -60,6 +60,8 @@ def problems_in(samples: Sequence[Sample]) -> dict[int, list[str]]:
                 turns.append((place, "", "user", text))
             case Chat(messages):
                 turns += [(place, "", m["role"], m["content"]) for m in messages]
+            case Pair():
+                turns += [(place, "", m["role"], m["content"]) for c in sample for m in c.messages]
     found: dict[int, dict[str, None]] = {}
     try:
         schema().validate(pandas.DataFrame(turns, columns=_COLUMNS, dtype=object), lazy=True)

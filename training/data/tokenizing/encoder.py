@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from ..documents import Block, Tally
 from ..images.reading import Finder
 from ..images.table import entry_of
-from ..reading.forms import Chat, Fields, Form
+from ..reading.forms import Chat, Fields, Form, Pair
 from ..reading.rows import Cells, Passage, Skipped
 from ..reading.schema import problems_in
 from .chats import ChatEncoder, Encoded, check_plain, encode_plainly
@@ -78,7 +78,7 @@ class Encoder:
                 notes.add(sample.reason)
                 tally.empty += 1
             elif index not in bad:
-                tally.first_of.setdefault("chat" if isinstance(sample, Chat) else "text", where)
+                tally.first_of.setdefault("text" if isinstance(sample, Passage) else "chat", where)
                 try:
                     found = self._encode(sample, notes, fields.unused, where)
                 except Refused as error:
@@ -86,11 +86,12 @@ class Encoder:
                 documents += [(where, document) for document in found]
                 follows += bytes(place > 0 for place in range(len(found)))
                 tally.empty += not found
-                tally.split += len(found) > 1
+                tally.split += len(found) > 1 and not isinstance(sample, Pair)
             tally.problems += [f"{where}: {problem}" for problem in bad.get(index, ())]
             for note in sorted(notes):
                 tally.note(note, where)
-        chats = [sample for sample in samples if isinstance(sample, Chat)]
+        each = (sample if isinstance(sample, Pair) else [sample] for sample in samples)
+        chats = [chat for chat in chain(*each) if isinstance(chat, Chat)]
         if "chat" in tally.first_of and not self._options.masks and self._chats:
             tally.stops = self._chats.stops_of(chats)
         dated = "".join(map(ascii, chats)) if self._options.day else ""
@@ -102,6 +103,8 @@ class Encoder:
         if isinstance(sample, Passage):
             text, is_whole = self._text(sample), sample.opens and sample.closes
             return [text] if not is_whole or (len(text.ids) > 1 and sample.text.strip()) else []
+        if isinstance(sample, Pair):
+            return self._pair([self._encode(chat, notes, unused, where) for chat in sample], notes)
         if self._chats:
             found = self._chats.encode(
                 sample, notes, unused, masks=self._options.masks, where=where
@@ -112,6 +115,22 @@ class Encoder:
         if not self._options.masks:
             return [self._all_but_images(chat) for chat in found if len(chat.ids) > 1]
         return [chat for chat in found if chat.learned is not None and chat.learned[1:].any()]
+
+    def _pair(self, sides: list[list[Encoded]], notes: set[str]) -> list[Encoded]:
+        if any(len(side) > 1 for side in sides):
+            raise Refused(
+                "the chat template rewrites earlier turns, so each side can have only one answer. "
+                "Move the others into the prompt"
+            )
+        if all(sides) and not np.array_equal(*(side[0].ids for side in sides)):
+            return [*chain(*sides)]
+        problem = (
+            "the chosen and the rejected answer are equal" if all(sides) else "an answer is empty"
+        )
+        if "pairs" not in self._options.may_drop:
+            raise Refused(f"{problem}. data.may_drop=[pairs] leaves such rows out")
+        notes.add(f"{problem}, so the pair is left out")
+        return []
 
     def _all_but_images(self, chat: Encoded) -> Encoded:
         learned = np.ones(len(chat.ids), bool)

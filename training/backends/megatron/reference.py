@@ -1,0 +1,146 @@
+"""The model that sees each batch first: the one that training began with, or a teacher."""
+
+# Megatron-Core is untyped.
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor
+
+from ....bridge.architecture import Architecture
+from ....bridge.plan import Plan
+from ....bridge.tensors import TensorStore
+from ....bridge.vision.config import Vision
+from ...data.batches import Batch
+from ...data.images.loader import Loader
+from ...job import Job
+from ...objectives.distillation import Head, Teacher, distilled
+from ...planning.checks import for_teacher
+from ...planning.teacher import open_teacher
+from .building import Built, build_model
+from .lora import Adapter, disabled
+from .microbatches import MicroBatch, micro_batches
+from .shards import fill, shards_of
+
+
+def run_pipeline(
+    models: Sequence[Any], parts: Sequence[MicroBatch], job: Job, forward: Callable[..., Any]
+) -> None:
+    """Pass micro-batches through Megatron's schedule, and back unless gradients are off."""
+    sequences, length = parts[0].labels.shape
+    get_forward_backward_func()(
+        forward_step_func=forward,
+        data_iterator=[iter(parts) for _ in models],
+        model=[*models],
+        num_microbatches=len(parts),
+        seq_length=length * job.layout.cp,
+        micro_batch_size=sequences,
+        forward_only=not torch.is_grad_enabled(),
+    )
+
+
+class Reference:
+    """Gives the losses of a frozen model, or of the trained one without its adapters."""
+
+    def __init__(self, job: Job, built: Built, adapters: Sequence[Adapter] = ()) -> None:
+        self._job, self._built, self._adapters = job, built, adapters
+        config = built.config
+        self._models: list[Any] = [
+            Float16Module(config, c) if config.bf16 else c for c in built.chunks
+        ]
+
+    @torch.no_grad()
+    def add_to(self, parts: list[MicroBatch], batch: Batch, loader: Loader | None) -> None:
+        """Run this rank's share of a batch, and give the last stage's micro-batches the result."""
+        built, outputs = self._built, list[Tensor]()
+        own = micro_batches(batch, built.micro_batch, end_to_end=built.end_to_end, loader=loader)
+
+        def keep(output: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            outputs.append(output.flatten(end_dim=1))
+            return output.new_zeros(()), {}
+
+        def forward(each: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
+            return model(**next(each).arguments, **self._arguments()), keep
+
+        was_training = built.chunks[0].training
+        for model in self._models:
+            model.eval()
+        with disabled(self._adapters):
+            run_pipeline(self._models, own, self._job, forward)
+        for model in self._models:
+            model.train(was_training)
+        if outputs:
+            sizes = [part.labels.numel() for part in parts]
+            for part, output in zip(parts, torch.cat(outputs).split(sizes), strict=True):
+                self._give(part, output)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {}
+
+    def _give(self, part: MicroBatch, output: Tensor) -> None:
+        part.fields["reference"] = output.view_as(part.labels)
+
+
+def frozen(
+    model: Architecture, job: Job, plan: Plan, weights: TensorStore, vision: Vision | None = None
+) -> Built:
+    """Build a model that is not trained, with these weights."""
+    built = build_model(model, job, vision)
+    fill(shards_of(built.chunks, plan), weights)
+    for chunk in built.chunks:
+        chunk.requires_grad_(False)
+    return built
+
+
+class Teaching(Reference):
+    """Gives a teacher's last hidden states, from which the student's head gets its losses."""
+
+    def __init__(self, job: Job, student: Architecture) -> None:
+        assert job.teacher
+        config, plan, weights = open_teacher(job.teacher, job.profile)
+        self._student, self._teacher = student, config.architecture
+        # With the student's rows, so that each tensor-parallel rank has the same tokens of both.
+        model = replace(self._teacher, vocab_size=student.vocab_size)
+        own = job.model_copy(update={"profile": for_teacher(job.profile)})
+        super().__init__(job, frozen(model, own, plan, weights))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"output_processor": lambda **given: _whole(given).transpose(0, 1)}
+
+    def _give(self, part: MicroBatch, output: Tensor) -> None:
+        last = self._built.chunks[-1]
+        weight = last.output_layer.weight
+        head = _head(
+            self._teacher, last.shared_embedding_or_output_weight() if weight is None else weight
+        )
+        teacher = Teacher(output, head, self._job.profile.distill.temperature)
+        part.arguments["output_processor"] = partial(self._losses, teacher, part.labels)
+
+    def _losses(self, teacher: Teacher, counted: Tensor, **given: Any) -> Tensor:
+        layer, weight = given["output_layer"], given["output_weight"]
+        with torch.no_grad():  # Megatron's DDP gathers a module's weights when that is called.
+            layer(given["hidden_states"][:1].detach(), weight=weight)
+        head = _head(self._student, layer.weight if weight is None else weight)
+        hidden = _whole(given).transpose(0, 1).flatten(end_dim=1)
+        group = layer.tp_group if layer.tp_group.size() > 1 else None
+        return torch.stack(distilled(hidden, head, teacher, counted, group))
+
+
+def _whole(given: dict[str, Any]) -> Any:
+    """Return the hidden states that each tensor-parallel rank multiplies with its rows."""
+    if given["config"].sequence_parallel:
+        return tensor_parallel.gather_from_sequence_parallel_region(given["hidden_states"])
+    return tensor_parallel.copy_to_tensor_model_parallel_region(given["hidden_states"])
+
+
+def _head(model: Architecture, weight: Tensor) -> Head:
+    return Head(
+        weight, model.vocab_size, None, 1 / model.logits_divisor, model.final_logit_softcapping
+    )
