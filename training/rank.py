@@ -53,7 +53,7 @@ class Trainer:
         self._stragglers = NVRxStragglerDetectionManager(job.profile.stragglers, self._scored)
 
     def run(self) -> None:
-        """Train until the last step, an early stop, a loss that is not finite, SIGTERM or a straggler."""
+        """Train until it is finished, a loss that is not finite, SIGTERM or a straggler."""
         self._stragglers.initialize()
         try:
             self._report(Started(step=self._progress.step))

@@ -121,7 +121,7 @@ class Training(_Record):
 
 
 class Answer(_Record):
-    """What the models before and after training make of a held-out prompt, and what the data has."""
+    """What the models before and after training, and the data, say to a held-out prompt."""
 
     source: str
     prompt: str

@@ -74,6 +74,11 @@ def assets(folder: Path) -> list[Path]:
     return found
 
 
+def text_assets(folder: Path) -> list[Path]:
+    """List those that are not a processor's."""
+    return [path for path in assets(folder) if not is_of_processor(path.name)]
+
+
 def read_assets(folder: Path) -> dict[str, bytes]:
     """Read them, each under its name within the folder."""
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in assets(folder)}

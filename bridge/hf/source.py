@@ -123,8 +123,7 @@ def open_source(location: hub.Location, options: Convert) -> Source:
         )
     paths = (location.folder / name for name in hub.WEIGHT_FILES)
     stored, files = read_weights(next(p for p in paths if p.is_symlink() or p.exists()))
-    assets = hub.assets(location.folder)
-    assets = [path for path in assets if config.vision or not hub.is_of_processor(path.name)]
+    assets = (hub.assets if config.vision else hub.text_assets)(location.folder)
     seen = Snapshot.of([*files, *assets])
     return replace(_source(location, config, stored, files), seen=seen)
 

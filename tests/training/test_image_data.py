@@ -4,6 +4,7 @@ import base64
 import http.server
 import json
 import os
+import struct
 import threading
 from functools import partial
 from io import BytesIO
@@ -21,6 +22,7 @@ from megaferry.profiles import InputError
 from megaferry.training.data.batches import IGNORED, Batches
 from megaferry.training.data.images.loader import Loader
 from megaferry.training.data.images.reading import Content, decoded
+from megaferry.training.data.reading.forms import Fields, Form
 from megaferry.training.data.sources import prepare_data
 from megaferry.training.data.vocabulary import Vocabulary
 from megaferry.training.planning.inspection import inspect_data
@@ -85,6 +87,8 @@ def test_every_form_gives_the_same_tokens_and_pixels(model, folder):
         chat(TAGS, images=BOTH),
         chat(parts({"type": "image"}, {"type": "image"}), images=BOTH),
         chat(parts(inline(folder / "a.png"), inline(folder / "b.png"))),
+        chat(parts(*({"type": "image", "index": n} for n in (1, 0))), images=BOTH[::-1]),
+        named("image") | {"images": BOTH},
         {"conversations": sharegpt, "image": BOTH},
         {"prompt": TAGS, "completion": "Two.", "Images": BOTH},
     ]
@@ -175,6 +179,13 @@ BAD = {
     "an answer holds an image": chat("Hi", [{"type": "image", "image": "a.png"}]),
     "is video; only text and images": chat([{"type": "video", "video": "a.mp4"}]),
     "has the column audios": chat("Hi", audios=["a.wav"]),
+    "max_pixels cannot be set for it alone": chat(
+        [{"type": "image", "image": "a.png", "max_pixels": 9}]
+    ),
+    "a text part names an image": chat([{"type": "text", "text": "Hi", "image": "a.png"}]),
+    "has both <image> and parts": chat([{"type": "image", "image": "a.png"}, "<image>"]),
+    "do not name each of its images once": chat([{"type": "image", "index": 1}], images=["a.png"]),
+    "float.tif holds 32-bit numbers": named("image", "float.tif"),
     "an image is 7": chat("<image>", images=[7]),
     "the processor refuses its images (1 x 300": named("image", "thin.png"),
     "holds the token that stands for an image": chat("Hi", "<image>"),
@@ -185,6 +196,7 @@ BAD = {
 def test_each_bad_row_is_named_by_file_and_line(model, folder):
     (folder / "cut.png").write_bytes((folder / "a.png").read_bytes()[:200])
     Image.new("1", (1 << 14, 1 + (limits.IMAGE_PIXELS.most >> 14))).save(folder / "huge.png")
+    Image.new("F", (16, 16), 0.5).save(folder / "float.tif")
     picture(4, 1, 300).save(folder / "thin.png")
     with pytest.raises(InputError) as raised:
         prepared(model, path := write_lines(folder / "c.jsonl", BAD.values()))
@@ -255,6 +267,57 @@ def test_options_change_the_processor_that_is_exported(model, folder):
     assert max(i.stop - i.start for i in first_batch(prepare_data(profile, words)).images) == 2
     with pytest.raises(InputError, match=r"no setting max_pixel\b"):
         prepared(model, path, **{"data.image_options.max_pixel": 5})
+
+
+def test_an_option_takes_effect_or_is_refused(folder):
+    path, model = (
+        write_lines(folder / "c.jsonl", [named("image")]),
+        save_assets(folder / "m", "qwen2_vl"),
+    )
+    # As Qwen's are published.
+    entries = json.loads((file := model / "processor_config.json").read_text())
+    entries["image_processor"] |= {"min_pixels": 64, "max_pixels": 4096}
+    file.write_text(json.dumps(entries))
+    found = first_batch(prepared(model, path, **{"data.image_options.size.longest_edge": 128}))
+    assert max(image.stop - image.start for image in found.images) == 2
+    with pytest.raises(InputError, match="fails with data"):
+        prepared(model, path, **{"data.image_options.max_pixels": "512*28*28"})
+    with pytest.raises(InputError, match="sets crop_to_patches by itself"):
+        prepared(
+            save_assets(folder / "i", "internvl"),
+            path,
+            **{"data.image_options.crop_to_patches": False},
+        )
+
+
+def test_a_photo_with_a_mistyped_tag_is_still_turned():
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
+    exif = b"Exif\0\0II*\0\x08\0\0\0" + tags
+    assert saved(picture(1), format="JPEG", exif=exif).shape == (24, 16, 3)
+
+
+def test_markup_is_text_where_the_tag_is_no_token(folder):
+    sample = Form({}, False, sees=True).sample_of(chat("<image>a</image>"), Fields(set(), set()))
+    assert (sample.messages[0]["content"], sample.images) == ("<image>a</image>", ())
+
+
+def test_a_tower_learns_only_from_images_that_are_trained_on(model, folder):
+    seen, plain = (
+        write_lines(folder / f"{n}.jsonl", [row])
+        for n, row in enumerate([named("image"), chat("Hi")])
+    )
+    assert prepared(model, seen).trains_on_images
+    found = prepared(model, plain, **{"data.validation": seen})
+    assert (found.has_images, found.trains_on_images) == (True, False)
+
+
+def test_stored_runs_know_a_tokenizer_without_the_processor(model):
+    assets = hub.read_assets(model)
+    earlier = {name: assets[name] for name in assets if name != "processor_config.json"}
+    assert (
+        len({Vocabulary(files, len(TOKENS), profile_of({})).digest for files in (assets, earlier)})
+        == 1
+    )
 
 
 def test_images_are_decoded_on_other_threads_before_they_are_asked_for(model, folder, monkeypatch):

@@ -51,10 +51,8 @@ WAYS = {
     "fsdp_lora": FSDP | LORA,
     "fsdp_frozen": FSDP | {"train.freeze": FROZEN},
 }
-TEXT_ALONE = {
-    "text": LOCAL | {"train.precision": "bf16"},
-    "fsdp_text": FSDP | {"train.precision": "bf16"},
-}
+BF16 = {"train.precision": "bf16"}
+TEXT_ALONE = {"text": LOCAL | BF16, "fsdp_text": FSDP | BF16, "held_out": LOCAL | BF16}
 QUICK = [
     *(("qwen3_vl", way) for way in ("dp", "pp", "resumed", "sparse", "lora", "frozen")),
     *(("gemma3", way) for way in ("cp", "fsdp_sparse")),
@@ -88,6 +86,13 @@ def case_of(kind, way, chats):
         settings["data.path"] = chats["sparse" in way][0]
     balancing = unbalanced(VISION[kind][0]).items()
     settings |= {k: v for k, v in balancing if "fsdp" not in way or k.startswith("train")}
+    if (kind, way) == ("llama4", "fsdp"):  # Its config has the weight of a loss that it lacks.
+        del settings["train.balancing_loss"]
+    if way == "held_out":
+        settings |= {
+            "data.path": chats[False][0].with_name("chats.jsonl"),
+            "data.validation": chats[False][0],
+        }
     resumes = f"{kind}_dp" if way == "resumed" else None
     return Case(settings | (WAYS | TEXT_ALONE)[way], kind, resumes)
 

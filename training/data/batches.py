@@ -26,6 +26,21 @@ class Part(BaseModel):
     first: int
     count: int
 
+    def spans(self) -> Array:
+        """Map the first token and the length of each run of tokens that it holds."""
+        spans, bounds = (
+            np.load(self.sequences.folder / f"{name}.npy", mmap_mode="r")
+            for name in ("spans", "bounds")
+        )
+        return spans[bounds[self.first] : bounds[self.first + self.count]]
+
+    def has_images(self) -> bool:
+        """Tell whether an image begins within those."""
+        if not (documents := self.sequences.documents).images:
+            return False
+        ends = np.searchsorted(table_of(documents.folder)["start"], self.spans().cumsum(axis=1))
+        return bool(np.diff(ends).any())
+
 
 class Pool(BaseModel):
     """Sequences that are shuffled together, and their share of the blend."""

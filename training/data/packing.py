@@ -125,7 +125,7 @@ def pack_pairs(
     if len(lost := np.flatnonzero(~kept)) and not may_drop:
         problem = (
             f"train.seq_len={length} cuts away an answer, or all in which the two differ, as in "
-            f"{counted(len(lost), 'pair')} in all. Raise it (the longest has {whole.max():,} tokens), or "
+            f"{counted(len(lost), 'pair')} in all. Raise it towards {whole.max():,}, or "
             "leave those out with data.may_drop=[pairs]"
         )
         raise BadRows([f"{documents.place_of(2 * int(lost[0]))}: {problem}"])

@@ -55,10 +55,7 @@ class _Samples:
     """The documents that a part holds, in the order of their files."""
 
     def __init__(self, part: Part) -> None:
-        self.documents, folder = part.sequences.documents, part.sequences.folder
-        bounds = np.load(folder / "bounds.npy", mmap_mode="r")
-        spans = np.load(folder / "spans.npy", mmap_mode="r")
-        self.spans: Array = spans[bounds[part.first] : bounds[part.first + part.count]]
+        self.documents, self.spans = part.sequences.documents, part.spans()
         offsets = self.documents.offsets()
         self.indexes: Array = np.unique(np.searchsorted(offsets, self.spans[:, 0], "right") - 1)
         self.starts: Array = offsets[self.indexes]

@@ -101,6 +101,11 @@ class Prepared(BaseModel):
             p.sequences.documents.images for p in parts_of([*self.training, *self.validation])
         )
 
+    @property
+    def trains_on_images(self) -> bool:
+        """Whether any is within the sequences that are trained on."""
+        return any(part.has_images() for part in parts_of(self.training))
+
     def stop_tokens(self) -> list[int]:
         """List the tokens with which the model learns to end an answer."""
         return sorted({t for p in parts_of(self.training) for t in p.sequences.documents.stops})
@@ -285,7 +290,7 @@ class _Sources:
         return found
 
     def _cached(self, rows: object, build: Callable[[Path], Documents]) -> Documents:
-        words = (self._words.digest, self._words.chooses_class)
+        words = (self._words.digest, self._words.chooses_class, self._words.processor_digest)
         return cached(Documents, (rows, words, asdict(self.options), _code()), build, are_unchanged)
 
     def _default(self, text: str, folder: Path) -> Documents:

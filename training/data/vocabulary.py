@@ -46,7 +46,8 @@ class Vocabulary:
             self._change_processor(profile.data.image_options)
         if profile.train.add_tokens or profile.data.chat_template:
             self._change(profile)
-        files = (content for name, content in sorted(self.assets.items()) if name != hub.CONFIG)
+        names = (n for n in sorted(self.assets) if n != hub.CONFIG and not hub.is_of_processor(n))
+        files = (self.assets[name] for name in names)
         self.digest = hashlib.sha256(b"".join(files)).hexdigest()
 
     @cached_property
@@ -144,18 +145,21 @@ class Vocabulary:
     def _change_processor(self, options: Mapping[str, Any]) -> None:
         if not self.sees:
             raise InputError("data.image_options needs a model that takes images", "Leave it out.")
-        known = {*self.load_processor().own.image_processor.valid_kwargs.__annotations__}
-        for name in options.keys() - known:
-            raise InputError(
-                f"this model's image processor has no setting {name}",
-                f"In data.image_options, choose among {', '.join(sorted(known))}.",
-            )
+        options = self.load_processor().checked(options)
         alone, joint = map(self._entries, processor.FILES)
         if "image_processor" in joint:
-            joint["image_processor"] |= options
+            joint["image_processor"] = processor.changed(joint["image_processor"], options)
             self.assets = {**self.assets, processor.FILES[1]: config_bytes(joint)}
         if alone:
-            self.assets = {**self.assets, processor.FILES[0]: config_bytes(alone | {**options})}
+            changed = config_bytes(processor.changed(alone, options))
+            self.assets = {**self.assets, processor.FILES[0]: changed}
+        try:
+            self.load_processor().try_out()
+        except Exception as error:  # Nothing has checked the values before.
+            raise InputError(
+                f"the image processor fails with data.image_options: {error!s:.200}",
+                "Give each a value of the kind that the model's processor files have.",
+            ) from error
 
     def _change(self, profile: Profile) -> None:
         if not (tokenizer := self.tokenizer):

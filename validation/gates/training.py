@@ -83,8 +83,9 @@ def _validation_warnings(trained: Trained) -> Iterator[str]:
         )
     if losses[step] > losses[best] * _RISE:
         yield (
-            f"the validation loss rose from {losses[best]:.4g} at step {best} to {losses[step]:.4g} "
-            f"at step {step}, which is exported. From a run's start, train.keep_best=true keeps the best"
+            f"the validation loss rose from {losses[best]:.4g} at step {best} to "
+            f"{losses[step]:.4g} at step {step}, which is exported. A run with "
+            "train.keep_best=true exports its best"
         )
 
 

@@ -67,4 +67,5 @@ def sample(shown: Shown) -> str:
     """Say where a sample is from, and how much of it there is."""
     more = {"more are cut by train.seq_len": shown.left_out, "are not shown": shown.not_shown}
     counts = "".join(f"; {count:,} {words}" for words, count in more.items() if count)
-    return f"{shown.source}, {counted(shown.tokens, 'token')}{counts}"
+    side = f"{shown.side}, " if shown.side else ""
+    return f"{shown.source}, {side}{counted(shown.tokens, 'token')}{counts}"

@@ -46,7 +46,7 @@ class Fsdp2(Backend):
         hub.download(location, weights=False)
         profile, _, _, data, teacher = _causal_job(location.folder, profile)
         folder = location.folder
-        seen = Snapshot.of({*_model_files(folder, profile), *hub.assets(folder)})
+        seen = Snapshot.of({*_model_files(folder, profile), *hub.text_assets(folder)})
         former = location.revision or stamp(filter(Path.is_file, folder.iterdir()))
         digests = (data.digest(), data.held_out_digest(), *([teacher.digest] if teacher else []))
         files = known_by(location, seen)[0]
@@ -140,7 +140,10 @@ def _causal_job(
     words = Vocabulary(hub.read_assets(start), config.vocab_size, profile)
     data = prepare_data(profile, words)
     if profile.train.adapts or profile.train.freeze:
-        _check_weights(start, profile, has_images=data.has_images)
+        _check_weights(start, profile, has_images=data.trains_on_images)
+    if profile.convert.text_only and _keeps_tower(start):
+        kept = "transformers has no text class for this model, so under FSDP2 it is exported whole"
+        data = data.model_copy(update={"warnings": [*data.warnings, kept]})
     if teacher := find_teacher(profile, words, data):
         if isinstance(teacher.source, Path):
             raise _needs_a_model(teacher.source)
@@ -153,6 +156,12 @@ def _needs_a_model(checkpoint: object) -> InputError:
         f"{checkpoint} is a checkpoint, and train.backend=fsdp2 needs a Hugging Face model",
         "Give the hf/ folder of its run, or what `megaferry export` makes of it.",
     )
+
+
+def _keeps_tower(folder: Path) -> bool:
+    from .causal import hollow_model, vision_of
+
+    return bool(vision_of(hollow_model(folder, text_only=True)))
 
 
 def _check_weights(folder: Path, profile: Profile, *, has_images: bool) -> None:

@@ -20,7 +20,7 @@ def model_of(job: Job) -> nn.Module:
     model = load(job.checkpoint, text_only=is_text_only(job), balancing_loss=train.balancing_loss)
     if job.added_tokens:
         model.add_tokens(job.added_tokens, job.vocabulary)
-    model.freeze(train, has_images=job.data.has_images)
+    model.freeze(train, has_images=job.data.trains_on_images)
     if train.adapts:
         model.add_adapters(job.profile)
     return model.train()

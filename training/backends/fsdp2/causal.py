@@ -45,7 +45,8 @@ class CausalLM(Wrapper):
         own = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
         self._balancing: float = own if balancing_loss is None else balancing_loss
         if balancing_loss and not hasattr(model.config.get_text_config(), "output_router_logits"):
-            raise ModelFault("transformers gives this model no balancing loss", "Leave it out.")
+            raise _no_balancing()
+        self._must_balance = bool(balancing_loss)
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             # transformers 5.17 picks torch's fused attention, which leaves the cap out in silence.
             model.set_attn_implementation("eager")
@@ -129,12 +130,14 @@ class CausalLM(Wrapper):
                 for packs, padding in ((inputs, 0), (labels, IGNORED), (positions >= 0, 0))
             )
         if images:
-            options |= _beside(
-                inputs, images, cast("Any", self.model).get_input_embeddings().weight.dtype
-            )
+            options |= _beside(inputs, images, self.model)
         with hidden_states(self.model) if teacher or self.teaches else nullcontext() as kept:
             result = self.model(input_ids=inputs, use_cache=False, **options)
-        balancing = self._balancing * result.aux_loss if self._balancing else None
+        # Llama 4's config has the weight of a loss that its model does not compute.
+        unweighted = getattr(result, "aux_loss", None) if self._balancing else None
+        if self._must_balance and unweighted is None:
+            raise _no_balancing()
+        balancing = None if unweighted is None else self._balancing * unweighted
         if kept:
             hidden = kept[0] if real is None else kept[0][real.flatten()]
             if not teacher:
@@ -146,6 +149,10 @@ class CausalLM(Wrapper):
         losses = losses if real is None else losses[real.flatten()]
         # FSDP2 warns of an output that is a view.
         return TokenLosses(losses.view_as(positions).clone(), balancing)
+
+
+def _no_balancing() -> ModelFault:
+    return ModelFault("transformers gives this model no balancing loss", "Leave it out.")
 
 
 def _config(folder: Path) -> Any:
@@ -177,12 +184,17 @@ def components_of(model: Any) -> dict[str, str]:
     return {name: component_of(vision, name) if vision else "language" for name in names}
 
 
-def _beside(inputs: Tensor, images: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+def _beside(inputs: Tensor, images: Mapping[str, Tensor], model: Any) -> dict[str, Tensor]:
     """Return the images' arguments. Those with a value for each token get it by the token's id."""
     own, arguments = images["input_ids"], dict[str, Tensor]()
+    config, dtype = model.config, model.get_input_embeddings().weight.dtype
     for name, value in images.items():
         if name.endswith("token_type_ids"):
-            arguments[name] = torch.isin(inputs, own[value > 0]).to(value.dtype)
+            marked = own[value > 0]
+            if name.startswith("moe_"):  # These are the chat template's to write.
+                ends = [config.image_start_token_id, config.image_end_token_id]
+                marked = torch.cat([marked, marked.new_tensor(ends)])
+            arguments[name] = torch.isin(inputs, marked).to(value.dtype)
         elif name not in ("input_ids", "attention_mask"):
             arguments[name] = value.to(dtype) if value.is_floating_point() else value
     return arguments

@@ -47,6 +47,6 @@ def check_head(model: Any, role: str) -> None:
         or (found - expected).abs().max() > 1e-5 * expected.abs().max()
     ):
         raise ModelFault(
-            f"the {role}, a {model.config.model_type}, makes its logits in a way that is not known here",
+            f"the {role}, a {model.config.model_type}, makes its logits in an unknown way",
             "Distill with train.backend=megatron, if that has its family.",
         )

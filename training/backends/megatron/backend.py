@@ -57,7 +57,7 @@ class Megatron(Backend):
                         "train.init=random cannot make a vision tower under Megatron-Core",
                         "Set train.backend=fsdp2, or convert.text_only=true.",
                     )
-                seen = Snapshot.of(hub.assets(source.folder))
+                seen = Snapshot.of(hub.text_assets(source.folder))
                 starts = [key("random", profile.train.seed, f) for f in known_by(source, seen)]
             else:
                 name, seen = source.name, Snapshot()
@@ -123,7 +123,7 @@ def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared, Tea
     words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
     data = prepare_data(profile, words)
     if profile.train.freeze:
-        frozen_sources(target.config, target.names, profile.train, has_images=data.has_images)
+        frozen_sources(target.config, target.names, profile.train, has_images=data.trains_on_images)
     if teacher := find_teacher(profile, words, data):
         layout = choose_layout(target.config.architecture, profile)
         check_teacher(teacher.config(profile).architecture, profile, layout)

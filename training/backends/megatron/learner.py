@@ -81,9 +81,10 @@ class MegatronLearner(Learner):
         self._known_tokens = hf_config.architecture.vocab_size
         self._load_weights(saved)
         self._partly_frozen: list[Shard] = []
-        if profile.train.freeze and not profile.train.adapts:
+        learns = job.data.trains_on_images
+        if (profile.train.freeze or sees != learns) and not profile.train.adapts:
             grown = replace(hf_config, model=self._model)
-            chosen = frozen_sources(grown, target.names, profile.train, has_images=sees)
+            chosen = frozen_sources(grown, target.names, profile.train, has_images=learns)
             self._partly_frozen = freeze(self.chunks, *chosen)
         self._reference = self._reference_model(hf_config.vision if sees else None)
         self._ddp = configs.ddp_config(profile, layout)

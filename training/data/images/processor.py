@@ -2,7 +2,7 @@
 
 # transformers is not fully typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,9 +77,42 @@ class Processor:
         """Return a model's arguments for samples that are nothing but their pictures."""
         return dict(self._called(samples, return_tensors="pt", padding=True, **options))
 
+    def checked(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `data.image_options` as its files would have them, with dotted keys nested.
+
+        Raises:
+            InputError: One is unknown, or is not taken from its files.
+        """
+        images, nested = self.own.image_processor, dict[str, Any]()
+        fixed = getattr(self.own.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+        known = images.valid_kwargs.__annotations__.keys() - fixed.keys()
+        for key, value in options.items():
+            name, _, inner = key.partition(".")
+            if name not in known:
+                problem = f"sets {name} by itself" if name in fixed else f"has no setting {name}"
+                raise InputError(
+                    f"this model's image processor {problem}",
+                    f"In data.image_options, choose among {', '.join(sorted(known))}.",
+                )
+            present = nested.get(name) or images.to_dict().get(name) or {}
+            nested[name] = {**present, inner: value} if inner else value
+        return nested
+
+    def try_out(self) -> None:
+        """Process one picture."""
+        from PIL import Image
+
+        self.inputs([[Image.new("RGB", (64, 64))]])
+
     def _called(self, samples: Sequence[Sequence["Image"]], **options: Any) -> Any:
         texts = [f"{self.placeholder}." * len(pictures) for pictures in samples]
         return self.own(text=texts, images=[[*pictures] for pictures in samples], **options)
+
+
+def changed(entries: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an image processor's entries with other options. Qwen's older ones win over `size`."""
+    older = ("min_pixels", "max_pixels") if "size" in options else ()
+    return {name: value for name, value in entries.items() if name not in older} | {**options}
 
 
 def has_processor(names: Collection[str]) -> bool:

@@ -22,6 +22,16 @@ if TYPE_CHECKING:
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 SUFFIXES = (".jpg", ".jfif", ".tif", *(f".{name.lower()}" for name in _FORMATS))
 _SECONDS = 30
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 class Content(NamedTuple):
@@ -119,14 +129,17 @@ def _limited(content: Content) -> Content:
 
 def decoded(content: Content) -> "Image":
     """Return the picture as a viewer shows it: upright, in RGB, and on white where it is clear."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             opened = Image.open(BytesIO(content.data), formats=_FORMATS)
             if opened.width * opened.height > limits.IMAGE_PIXELS.most:
                 raise Image.DecompressionBombError
-            picture = ImageOps.exif_transpose(opened)
+            opened.load()
+            # Pillow's own function also rewrites the other tags, and fails on a mistyped one.
+            turn = _TURNS.get(opened.getexif().get(_ORIENTATION, 1))
+            picture = opened.transpose(Image.Transpose[turn]) if turn else opened
     except Image.DecompressionBombError:
         problem = limits.IMAGE_PIXELS.problem(limits.IMAGE_PIXELS.most + 1)
         raise ValueError(f"{content.name} has too many {problem}") from None
@@ -136,6 +149,10 @@ def decoded(content: Content) -> "Image":
         raise
     except Exception as error:  # Each decoder has its own.
         raise ValueError(f"{content.name} is broken: {error}") from error
+    if picture.mode in ("I", "F"):
+        raise ValueError(
+            f"{content.name} holds 32-bit numbers of no known range. Save it in 8 bits"
+        )
     if picture.mode.startswith("I;16"):  # Pillow would clip it to white.
         picture = picture.convert("I").point(lambda value: value / 257)
     if picture.has_transparency_data:

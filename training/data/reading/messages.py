@@ -6,6 +6,7 @@ What cannot be understood raises `ValueError`, whose message is shown as the rea
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, cast
 
 from ....common import limits
@@ -17,7 +18,7 @@ type Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")
 #: Stands in a message's content for an image. Unicode keeps it free for such a use.
 IMAGE = "\ufdd0"
-#: Under this key a message lists the images of its parts, with `None` where one names none.
+#: Under this key a message lists the images of its parts, with a `Place` where one names none.
 PARTS = "image parts"
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"} | dict.fromkeys(
@@ -37,6 +38,13 @@ _MESSAGE_KEYS = [
     re.compile(rf"""(?<!\\)["']({keys})["']\s*:""")
     for keys in ("role|from", "content|value|tool_calls")
 ]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Stands for one of the images in a row's column: the next, or the one at an index."""
+
+    at: Any = None
 
 
 def cell(value: Any, name: str) -> Any:
@@ -173,18 +181,31 @@ def _joined(parts: list[Any]) -> tuple[str, str, list[Any]]:
         match part:
             case str():
                 found["text"] += part
-            case {"type": "text" | "input_text" | "output_text", "text": str() as text}:
+            case {"type": "text" | "input_text" | "output_text", "text": str() as text, **own}:
+                if any(has_value(own.get(key)) for key in _IMAGE_KEYS):
+                    raise ValueError("a text part names an image. Give that a part of its own")
                 found["text"] += text
             case {"type": "thinking", "thinking": str() as text}:
                 found["thinking"] += text
             case {"type": "image" | "image_url" | "input_image", **own}:
                 found["text"] += IMAGE
-                images.append(next(filter(has_value, map(own.get, _IMAGE_KEYS)), None))
+                images.append(_image(own))
             case {"type": str(kind)} if "video" in kind or "audio" in kind:
                 raise ValueError(f"a part of a message is {kind:.20}; only text and images train")
             case _:
                 raise ValueError(f"a part of a message is neither text nor an image: {part!r:.60}")
     return found["text"], found["thinking"], images
+
+
+def _image(part: dict[Any, Any]) -> Any:
+    """Return the image that a part names, or else its `Place`."""
+    for name in part.keys() - {*_IMAGE_KEYS, "index", "detail"}:
+        if has_value(part[name]):
+            raise ValueError(
+                f"an image's {name:.40} cannot be set for it alone. Remove that; "
+                "data.image_options changes all images"
+            )
+    return next(filter(has_value, map(part.get, _IMAGE_KEYS)), Place(part.get("index")))
 
 
 def _calls(value: Any) -> Iterator[Message]:

@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from ....common import limits
 from ....common.text import counted
-from .messages import IMAGE, PARTS, Message, parsed
+from .messages import IMAGE, PARTS, Message, Place, parsed
 from .rows import has_value
 
 #: What LLaVA's data, and much other, writes for an image.
@@ -37,8 +37,11 @@ def take_images(messages: list[Message], given: dict[str, Any], *, sees: bool) -
     listed = [image for name in ("images", "image") for image in _listed(given.pop(name, None))]
     named: list[Any] = []
     for message in messages:
-        if not has_parts and message["role"] != "assistant" and _tags(message):
-            message[PARTS] = [None] * _tags(message)
+        is_markup = not listed and f"</{_TAG[1:]}" in str(message["content"])
+        if message["role"] != "assistant" and _tags(message) and not is_markup:
+            if has_parts:
+                raise ValueError(f"has both {_TAG} and parts of the type image. Keep one form")
+            message[PARTS] = [Place()] * _tags(message)
             message["content"] = message["content"].replace(_TAG, IMAGE)
         own = message.pop(PARTS, [])
         if own and message["role"] == "assistant":
@@ -46,14 +49,25 @@ def take_images(messages: list[Message], given: dict[str, Any], *, sees: bool) -
         if isinstance(message["content"], str) and message["content"].count(IMAGE) != len(own):
             raise ValueError("holds U+FDD0, which is no character. Remove it")
         named += own
-    if (places := named.count(None)) != len(listed):
-        raise ValueError(
-            f"has {counted(len(listed), 'image')} in its column images, and "
-            f"{counted(places, 'placeholder')} ({_TAG}, or a part of the type image without one)"
-        )
     if problem := limits.IMAGES.problem(len(named)):
         raise ValueError(f"has too many {problem}")
-    return [listed.pop(0) if image is None else image for image in named]
+    # Some rows have each image both in its part and in the column.
+    return named if named == listed else _filled(named, listed)
+
+
+def _filled(named: list[Any], listed: list[Any]) -> list[Any]:
+    places = [image for image in named if isinstance(image, Place)]
+    if len(places) != len(listed):
+        raise ValueError(
+            f"has {counted(len(listed), 'image')} in its column images, and "
+            f"{counted(len(places), 'placeholder')}. Each needs {_TAG} in a message, or a part "
+            "of the type image that names none"
+        )
+    order = [number if place.at is None else place.at for number, place in enumerate(places)]
+    if any(type(at) is not int for at in order) or sorted(order) != [*range(len(order))]:
+        raise ValueError("the indexes of its image parts do not name each of its images once")
+    chosen = (listed[at] for at in order)
+    return [next(chosen) if isinstance(image, Place) else image for image in named]
 
 
 def _tags(message: Message) -> int:
