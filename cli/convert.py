@@ -54,6 +54,9 @@ def export_checkpoint(
         str | None,
         Option(metavar="fp32|bf16|fp16", help="Cast the weights. The default keeps each."),
     ] = None,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write the adapter that was trained, as peft stores it.")
+    ] = False,
     profiles: Profiles = None,
     overrides: Overrides = None,
     force: Force = False,
@@ -62,13 +65,32 @@ def export_checkpoint(
     """Convert a Megatron checkpoint from any tool to a Hugging Face model."""
     with command(as_json=as_json) as (result, reporter):
         from ..bridge.convert.exporting import plan_export
+        from ..bridge.megatron import record
         from ..bridge.megatron.checkpoint import open_checkpoint
 
         flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
         given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]
         options = _options(profiles or (), given)
-        conversion = plan_export(open_checkpoint(checkpoint, iteration), folder, options, like)
+        if adapter:
+            conversion = _adapter_export(checkpoint, iteration, folder, like)
+        else:
+            opened = open_checkpoint(checkpoint, iteration)
+            if (opened.folder / record.BASE).exists():
+                from ..training.backends.merging import with_base
+
+                opened = with_base(opened, options)
+            conversion = plan_export(opened, folder, options, like)
         _run(conversion, "export", result, reporter, force=force, workers=options.workers)
+
+
+def _adapter_export(
+    checkpoint: Path, iteration: int | None, folder: Path, base: str | None
+) -> "Conversion":
+    from ..bridge.megatron.checkpoint import iteration_folder
+    from ..training.backends.adapters import plan_adapter_export
+
+    saved = iteration_folder(checkpoint.expanduser().resolve(), iteration)
+    return plan_adapter_export(saved, folder, base)
 
 
 def _options(profiles: Sequence[str], overrides: Sequence[str]) -> Convert:

@@ -47,7 +47,6 @@ def train(
 
 def _present_prepared(job: "Job", result: Result) -> None:
     import shlex
-    from dataclasses import asdict
 
     from ..training.launch.placement import RANK_MODULE
 
@@ -56,7 +55,7 @@ def _present_prepared(job: "Job", result: Result) -> None:
         "workspace": str(job.workspace),
         "module": RANK_MODULE,
         "ranks": ranks,
-        "layout": asdict(job.layout),
+        "layout": job.layout.sizes,
         "data": [counts.model_dump() for counts in job.data.counts],
     }
     lines = [

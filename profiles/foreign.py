@@ -25,6 +25,8 @@ _THEIRS = {
     "parallel.pp": "pipeline_model_parallel_size",
     "parallel.cp": "context_parallel_size",
     "parallel.ep": "expert_model_parallel_size",
+    "parallel.etp": "expert_tensor_parallel_size",
+    "train.context": "rope_scaling",
     "data.path": "dataset dataset_name train_file data_path",
     "data.validation": "eval_dataset validation_file",
     "data.validation_fraction": "val_set_size val_size",

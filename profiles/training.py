@@ -23,7 +23,12 @@ class Parallel(Section):
     tp: PositiveInt = setting(1, "Tensor parallelism.", _MEGATRON)
     pp: PositiveInt = setting(1, "Pipeline parallelism.", _MEGATRON)
     cp: PositiveInt = setting(1, "Context parallelism.", _MEGATRON)
-    ep: PositiveInt = setting(1, "Expert parallelism. It divides `dp` x `cp`.", _MEGATRON)
+    ep: PositiveInt = setting(
+        1, "Expert parallelism. It divides `dp` x `cp` x `tp` / `etp`.", _MEGATRON
+    )
+    etp: Count = setting(
+        None, "The same as `tp` within experts. It divides `tp`. Unset: `tp`.", _MEGATRON
+    )
     dp: Count = setting(None, "Replicas. Unset: all GPUs that the batch allows, or 2 CPU ranks.")
     vp: PositiveInt = setting(1, "Virtual stages on each pipeline rank.", _MEGATRON)
     first_stage_layers: Count = setting(None, "Its layers. Unset: about an equal share.", _MEGATRON)
@@ -65,6 +70,7 @@ class Train(Section):
         None, "Passes over the data, in place of `steps`. The later one wins.", _EXECUTION, _TOKENS
     )
     seq_len: PositiveInt = setting(32, "Tokens in a sequence. With `data.path`, 128.", _TOKENS)
+    context: Count = setting(None, "A longer context for the model, by scaling its RoPE.", _TOKENS)
     global_batch: PositiveInt = setting(4, "Sequences in a step, or pairs of them under DPO.")
     micro_batch: Count = setting(
         None, "Sequences in a pass. Unset: up to 2,048 tokens.", _EXECUTION
@@ -142,7 +148,15 @@ class Lora(Section):
     rank: PositiveInt = setting(8, "peft's `r`.")
     alpha: PositiveFloat = setting(16.0, "An adapter is scaled by `alpha` / `rank`.")
     dropout: Fraction = setting(0.0, "On an adapter's input. For `lora` alone.")
-    targets: Names = setting((), "transformers' names, such as `[q_proj, v_proj]`. Unset: all.")
+    targets: Names = setting(
+        (), "transformers' names, such as `[q_proj, v_proj]`, `experts` or `all-linear`."
+    )
+    init: Path | None = setting(
+        None,
+        "A peft adapter to go on from. It gives `rank`, `alpha` and `targets`.",
+        Affects.INPUTS,
+    )
+    save: Literal["merged", "adapter"] = setting("merged", "What a checkpoint holds.", _EXECUTION)
 
 
 class Dpo(Section):

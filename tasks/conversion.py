@@ -23,6 +23,7 @@ from ..bridge.megatron.checkpoint import open_checkpoint
 from ..common.text import bytes_done
 from ..profiles.cluster import Cluster
 from ..profiles.settings import Convert
+from ..training.backends.merging import with_base
 from .dask import StoredConversion, dask_runner
 from .retrying import retryable
 
@@ -52,7 +53,8 @@ def map_checkpoint(
     iteration: int | None = None,
 ) -> Conversion:
     """Reverse the plan, and lay out the Hugging Face model."""
-    return plan_export(open_checkpoint(checkpoint, iteration), destination, options, like)
+    opened = with_base(open_checkpoint(checkpoint, iteration), options)
+    return plan_export(opened, destination, options, like)
 
 
 @retryable

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from ..bridge.hf import hub
 from ..bridge.hf.source import open_source
+from ..bridge.megatron import record
 from ..bridge.megatron.checkpoint import open_checkpoint
 from ..profiles.settings import Profile
 from ..training.launch.isolated import isolated
 from ..training.planning.devices import find_gpus, hiding_unusable_gpus
 from ..training.planning.layout import count_gpus
-from ..validation.evidence import Findings
+from ..validation.evidence import Findings, judged
 from ..validation.subject import Subject, recheck_command
 from .retrying import retryable
 
@@ -63,7 +64,12 @@ def _verify_export(
         return verify_export(subject)
     from ..validation.gates.adapters import with_adapter
 
-    return with_adapter(verify_export(subject), subject, adapter[0], open_checkpoint(adapter[1]))
+    if (subject.checkpoint.folder / record.BASE).exists():
+        note = "the checkpoint holds the adapter alone, so weights were compared, and no logits"
+        found = judged("export", [], {}, {}, [note])
+    else:
+        found = verify_export(subject)
+    return with_adapter(found, subject, adapter[0], open_checkpoint(adapter[1]))
 
 
 def _subject(location: hub.Location, checkpoint: Path, profile: Profile) -> Subject:

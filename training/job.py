@@ -28,7 +28,7 @@ FILE = "job.json"
 RANKS_LOCK = "ranks.lock"
 #: In a run's identity: a digest of samples of the model, and one of the tokens or the dataset.
 MODEL, DATA = "the model's digest", "the data's digest"
-TEACHER = "the teacher's digest"
+TEACHER, ADAPTER = "the teacher's digest", "the digest of lora.init"
 #: Digests of all bytes. Format 1 has none of them.
 MODEL_FILES, PLUGIN_CODE, DATASET_FILES, CORRECTED = NEWER = (
     "the digest of the model's files",

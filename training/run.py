@@ -25,9 +25,10 @@ from .backends.checkpoints import Progress
 from .data.preview import Shown, first_samples
 from .data.vocabulary import Vocabulary
 from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport, Warned
-from .job import CORRECTED, DATA, Job
+from .job import ADAPTER, CORRECTED, DATA, Job
 from .launch.launcher import Launch
 from .launch.placement import check_placement, idle_gpus, run_ranks
+from .planning.continuing import continued
 from .planning.layout import gpus_per_node
 from .planning.schedule import last_stable_step, learning_rate, length_warnings
 
@@ -208,6 +209,7 @@ def _plan(
     checkpoint: Path, profile: Profile, output: Path, workspace: Path
 ) -> tuple[Job, Vocabulary | None]:
     output, workspace = (path.expanduser().resolve() for path in (output, workspace))
+    profile, adapter = continued(profile)
     # The job states the GPUs that it was laid out for, since its ranks may run on other machines.
     machine = profile.machine.model_copy(
         update={"gpus": gpus_per_node(profile) or profile.machine.gpus}
@@ -228,6 +230,7 @@ def _plan(
         and (former := Job.digest_of_same_data(workspace, inputs.data))
     ):
         identity |= {DATA: former, CORRECTED: identity[DATA]}
+    identity |= {ADAPTER: adapter} if adapter else {}
     job = Job(
         checkpoint=inputs.start,
         output=output,

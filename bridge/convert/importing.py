@@ -103,7 +103,8 @@ def index_files(
 
     Transformer Engine's keys point at the same bytes as the local layers'.
     """
-    aliases = {prefix + w.alias: chunks[prefix + w.key] for w in weights_of(model) if w.alias}
+    held = (w for w in weights_of(model) if prefix + w.key in chunks)
+    aliases = {prefix + w.alias: chunks[prefix + w.key] for w in held if w.alias}
     empty = [prefix + key for key in extra_state_keys(model)]
     common = _COMMON_STATE | {"iteration": iteration}
     items = {torch_dist.COMMON_STATE: torch_file.saved([common])}

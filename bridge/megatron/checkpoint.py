@@ -74,6 +74,11 @@ class Checkpoint:
 
     def find(self, plan: Plan) -> Restacked:
         """Look for a plan's weights, and note what is missing, surplus or misshapen."""
+        if (self.folder / record.BASE).exists():
+            raise InputError(
+                f"{self.folder} holds an adapter, and no model",
+                "Give what `megaferry export` makes of it, or its --adapter as lora.init.",
+            )
         return restack(self.stored, plan)
 
     def weights(self, plan: Plan) -> ChunkStore:

@@ -8,13 +8,31 @@ from ..architecture import Architecture
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes of tensor, pipeline, context, data and expert parallelism."""
+    """The sizes of tensor, pipeline, context, data and expert parallelism.
+
+    `etp` is tensor parallelism within experts, where that is not `tp`.
+    """
 
     tp: int = 1
     pp: int = 1
     cp: int = 1
     dp: int = 1
     ep: int = 1
+    etp: int | None = None
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those that it has, by name."""
+        return {name: size for name, size in asdict(self).items() if size}
+
+    @property
+    def _telling(self) -> dict[str, int]:
+        return {name: size for name, size in self.sizes.items() if size > 1 or name == "etp"}
+
+    @property
+    def expert_ranks(self) -> int:
+        """How many ranks of a replica can each have other experts."""
+        return self.cp * self.tp // (self.etp or self.tp)
 
     @property
     def ranks(self) -> int:
@@ -24,10 +42,10 @@ class Layout:
     @property
     def label(self) -> str:
         """One word to search by, such as `tp2-dp4`."""
-        return "-".join(f"{k}{size}" for k, size in asdict(self).items() if size > 1) or "dp1"
+        return "-".join(f"{k}{size}" for k, size in self._telling.items()) or "dp1"
 
     def __str__(self) -> str:
-        sizes = [f"parallel.{name}={size}" for name, size in asdict(self).items() if size > 1]
+        sizes = [f"parallel.{name}={size}" for name, size in self._telling.items()]
         return " ".join(sizes) or "one rank"
 
 
@@ -53,17 +71,22 @@ def misfits(model: Architecture, layout: Layout, *, uneven: bool = False) -> lis
     if layout.ep > 1 and (model.num_moe_experts or 1) % layout.ep:
         experts = model.num_moe_experts or "no"
         problems.append(f"parallel.ep={layout.ep} does not divide this model's {experts} experts")
-    elif layout.cp * layout.dp % layout.ep:
+    elif layout.etp and not model.num_moe_experts:
+        problems.append("parallel.etp needs a mixture of experts")
+    elif layout.etp and (layout.tp % layout.etp or expert_tp(model, layout) != layout.etp):
+        problems.append("parallel.etp must divide parallel.tp, and be 1 for experts with biases")
+    elif layout.expert_ranks * layout.dp % layout.ep:
+        more = " x parallel.tp / parallel.etp" * bool(layout.etp)
         problems.append(
-            f"parallel.ep={layout.ep} does not divide parallel.dp x parallel.cp, "
-            f"which is {layout.cp * layout.dp}"
+            f"parallel.ep={layout.ep} does not divide parallel.dp x parallel.cp{more}, "
+            f"which is {layout.expert_ranks * layout.dp}"
         )
     return problems
 
 
 def expert_tp(model: Architecture, layout: Layout) -> int:
     """Return over how many ranks one expert is cut. Megatron cannot cut one that has biases."""
-    return 1 if model.num_moe_experts and model.add_bias_linear else layout.tp
+    return 1 if model.num_moe_experts and model.add_bias_linear else layout.etp or layout.tp
 
 
 def end_stages(layers: int, stages: int) -> tuple[int, int] | None:

@@ -14,6 +14,8 @@ FOLDER = "megaferry"
 RECORD = f"{FOLDER}/record.json"
 ASSETS = f"{FOLDER}/hf"
 CARRIED = f"{FOLDER}/carried"
+#: In an iteration that holds adapters alone: which checkpoint they adapt.
+BASE = f"{FOLDER}/base.json"
 FORMAT = 1
 
 

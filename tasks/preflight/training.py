@@ -26,6 +26,7 @@ from ...training.backends.checkpoints import (
 )
 from ...training.job import Job
 from ...training.launch.placement import check_placement
+from ...training.planning.continuing import continued
 from ...training.planning.start import plan_random
 from ...validation.evaluation.harness import check_tasks
 from ...validation.evidence import Findings
@@ -106,6 +107,9 @@ class TrainingJob:
         for output in (*kept, *folder.results):
             check_apart(output, [self._read, *data.dataset_param.dataset_path])
         read = (*data.path, *data.validation, *filter(None, [data.chat_template]))
+        others = (self.profile.lora.init, self.profile.distill.teacher)
+        for output in folder.results:
+            check_apart(output, [Path(other).expanduser() for other in others if other])
         own = {file for output in folder.converted for file in folder.own_files(output)}
         for path in own & {path.expanduser().resolve() for path in read}:
             raise InputError(f"{path} is read, and this run would replace it", "Give a copy of it.")
@@ -172,13 +176,15 @@ def preflight_training(request: Request, *, launches: bool = True) -> TrainingJo
         InputError: One of them is bad. Nothing has been written.
         EnvironmentFailure: The Hub cannot be reached.
     """
-    profile = request.profile()
+    profile, adapter = continued(request.profile())
     if launches and not _may_be_trained(profile, request.out):
         check_placement(profile)
     start = backend_of(profile).check(request.subject, profile)
     check_tasks(profile.eval)
-    today = fingerprint("train", start.profile, start.fingerprint, start.data_digest)
-    former = fingerprint("train", start.profile, *start.formerly)
+    today = fingerprint(
+        "train", start.profile, start.fingerprint, start.data_digest, *filter(None, [adapter])
+    )
+    former = fingerprint("train", start.profile, *start.formerly, *filter(None, [adapter]))
     job = TrainingJob(start, _folder(request, start, today), (today, former), request.force)
     job.check_folder()
     if launches and not _is_trained(job):

@@ -212,9 +212,8 @@ class Workbench:
         adapted = peft.get_peft_model(self.transformers_model(model), config)
         for path, module in adapted.base_model.model.named_modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
-                start = initial_a(
-                    path, module.in_features, config.r, self.jobs[name].profile.train.seed
-                )
+                rank, inputs = module.lora_A.default.weight.shape
+                start = initial_a(path, inputs, rank, self.jobs[name].profile.train.seed)
                 module.lora_A.default.weight.data = torch.from_numpy(start)
         return adapted
 

@@ -3,9 +3,10 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...bridge.boxes import Shape, whole
 from ...bridge.convert.shards import Conversion, Piece, Shard
 from ...bridge.formats import safetensors, torch_dist
 from ...bridge.formats.chunks import ChunkStore
+from ...bridge.formats.files import read_json
 from ...bridge.megatron import record
 from ...bridge.megatron.weights import Weight, module_of
 from ...bridge.plan import Move, Plan
@@ -28,7 +30,8 @@ from ...profiles.settings import Profile
 #: An iteration holds the adapters under peft's names and this prefix, which export passes over.
 PREFIX = "optimizer.adapter."
 CONFIG = f"{record.FOLDER}/adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
+WEIGHTS, _CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
+_PEFT, _INNER = "base_model.model.", ".base_layer"
 
 
 @dataclass(frozen=True)
@@ -54,11 +57,15 @@ class Module:
         name: Its name in transformers.
         shape: Its outputs and inputs.
         moves: Where its rows go, each with the row at which its section starts.
+        source: The Hugging Face tensor.
+        experts: How many experts that holds, if it holds any. `moves` are then the first one's.
     """
 
     name: str
     shape: tuple[int, ...]
     moves: list[tuple[Move, int]]
+    source: str
+    experts: int = 0
 
     def row_of(self, rows: int) -> Array:
         """Return for each row of Megatron's weight which of this module's it is, or -1."""
@@ -68,49 +75,98 @@ class Module:
         return found
 
 
-def adapted_modules(plan: Plan, targets: tuple[str, ...]) -> dict[Linear, list[Module]]:
+def adapted_modules(plan: Plan, profile: Profile) -> dict[Linear, list[Module]]:
     """Choose the modules to adapt, and find the rows of Megatron's weights that each fills."""
     # peft takes the MLP's names for those of the fused experts, in every layer.
     mixers_only = any(weight.experts for weight in plan.weights)
     by_module: dict[tuple[str, int], list[Weight]] = defaultdict(list)
     for weight in plan.weights:
-        is_linear = len(weight.shape) == 2 and weight.adaptable
-        if is_linear and weight.layer is not None and not (mixers_only and weight.is_in_mlp):
+        is_dense = weight.adaptable and not (mixers_only and weight.is_in_mlp)
+        if len(weight.shape) == 2 and weight.layer is not None and (is_dense or weight.experts):
             by_module[module_of(weight.name), weight.layer].append(weight)
     linears: dict[tuple[str, Shape], tuple[Linear, int]] = {}
     for (name, layer), weights in by_module.items():
         heights = [weight.shape[0] for weight in weights]
         for weight, first in zip(weights, accumulate(heights, initial=0), strict=False):
-            linears[weight.key, weight.index(None)] = Linear(name, layer, (*heights,)), first
+            index = weight.index(0 if weight.experts else None)
+            linears[weight.key, index] = Linear(name, layer, (*heights,)), first
     moves: dict[tuple[Linear, str], list[tuple[Move, int]]] = defaultdict(list)
     for move in plan.moves:
         if found := linears.get((move.target, tuple(a.start for a in move.target_box[:-2]))):
-            moves[found[0], move.source.removesuffix(".weight")].append((move, found[1]))
-
-    names = choose([name for _, name in moves], targets)
+            moves[found[0], move.source].append((move, found[1]))
+    names = choose({source: plan.hf[source] for _, source in moves}, profile)
     chosen: dict[Linear, list[Module]] = defaultdict(list)
-    for (linear, name), placed in moves.items():
-        if name in names:
-            move = placed[0][0]
-            shape = plan.hf[move.source][:: -1 if move.transposed else 1]
-            chosen[linear].append(Module(name, shape, placed))
+    for (linear, source), placed in moves.items():
+        if source in names:
+            *experts, rows, columns = plan.hf[source]
+            shape = (columns, rows) if placed[0][0].transposed else (rows, columns)
+            chosen[linear].append(Module(names[source], shape, placed, source, *experts))
     return chosen
 
 
-def choose(names: Collection[str], targets: tuple[str, ...]) -> set[str]:
-    """Choose among the modules that can be adapted, by the ends of their names. None means all.
+def choose(weights: Mapping[str, Shape], profile: Profile) -> dict[str, str]:
+    """Choose among the weights that can be adapted. Return each with peft's name of its module.
 
     Raises:
-        InputError: A target names no such module.
+        InputError: A target names no such module, or peft could not hold the adapter.
     """
-    named = {end: {name for name in names if f".{name}".endswith(f".{end}")} for end in targets}
+    names = {weight: module_of_weight(weight, shape) for weight, shape in weights.items()}
+    experts = {weight for weight, shape in weights.items() if len(shape) == 3}
+    words = {"experts": experts, "all-linear": {*weights}}
+    dense = [weight for weight in weights if weight not in experts]
+    named = {
+        target: words.get(target, {w for w in dense if f".{names[w]}".endswith(f".{target}")})
+        for target in profile.lora.targets
+    }
     if unknown := [target for target, found in named.items() if not found]:
-        leaves = dict.fromkeys(name.rpartition(".")[2] for name in names)
+        leaves = dict.fromkeys(names[weight].rpartition(".")[2] for weight in dense)
         raise InputError(
             f"lora.targets: no adapter can go on {', '.join(unknown)}",
-            f"Choose among {', '.join(leaves)}.",
+            f"Choose among {', '.join([*leaves, *['experts'] * bool(experts)])}.",
         )
-    return set[str]().union(*named.values()) or {*names}
+    chosen = set[str]().union(*named.values()) or {*dense}
+    if folder := profile.lora.init:
+        chosen = _adapted_by(folder, names, weights)
+    if chosen & experts and (profile.train.recipe == "dora" or profile.lora.dropout):
+        raise InputError(
+            "peft has neither DoRA nor dropout for adapters on experts",
+            "Set train.recipe=lora and lora.dropout=0, or name others in lora.targets.",
+        )
+    if any(".feed_forward." in weight for weight in chosen & experts):
+        raise InputError("Llama 4's experts take no adapters", "Name others in lora.targets.")
+    return {weight: names[weight] for weight in weights if weight in chosen}
+
+
+def module_of_weight(weight: str, shape: Shape) -> str:
+    """Return peft's name. It wraps a module of experts once for each weight, the last outermost."""
+    module, _, leaf = weight.rpartition(".")
+    return module + _INNER * (len(shape) == 3 and leaf != "down_proj")
+
+
+def _adapted_by(folder: Path, names: Mapping[str, str], weights: Mapping[str, Shape]) -> set[str]:
+    """Return the weights that an adapter is for, all of whose tensors must fit this model."""
+    tensors, rank = first_values(folder).tensors, read_json(folder / _CONFIG_FILE)["r"]
+    chosen = {w for w in weights if f"{PREFIX}{names[w]}.lora_A.weight" in tensors}
+    sizes: dict[str, set[Shape]] = {}
+    for weight in chosen:
+        *experts, rows, columns = weights[weight]
+        width, module = rank * prod(experts), PREFIX + names[weight]
+        sizes[f"{module}.lora_A.weight"] = {(width, columns), (width, rows)}
+        sizes[f"{module}.lora_B.weight"] = {(rows, width), (columns, width)}
+        sizes[f"{module}.lora_magnitude_vector"] = {(rows,), (columns,)}
+    if strays := [name for name, info in tensors.items() if info.shape not in sizes.get(name, ())]:
+        raise InputError(
+            f"the adapter {folder} does not fit this model, or what can be adapted in it: "
+            f"{strays[0].removeprefix(PREFIX)} and {len(strays) - 1} more",
+            "Give the model that it was trained on, or merge it with peft and train that.",
+        )
+    return chosen
+
+
+def first_values(folder: Path) -> ChunkStore:
+    """Open an adapter of peft's, under the keys that an iteration has for it."""
+    stored = safetensors.read_file(folder / WEIGHTS)
+    return ChunkStore({PREFIX + name.removeprefix(_PEFT): stored[name] for name in stored})
 
 
 def initial_a(name: str, inputs: int, rank: int, seed: int) -> Array:
@@ -120,14 +176,19 @@ def initial_a(name: str, inputs: int, rank: int, seed: int) -> Array:
 
 
 def peft_config(
-    names: Collection[str], profile: Profile, *, transposed: bool, exact: bool = False
+    names: Mapping[str, str], profile: Profile, *, transposed: bool, exact: bool = False
 ) -> dict[str, Any]:
-    """Return the arguments of peft's `LoraConfig` for the chosen modules.
+    """Return the arguments of peft's `LoraConfig` for what was chosen.
 
     It names them in full if it is to be `exact`, since a tower has modules whose names end alike.
     """
     lora = profile.lora
-    ends = lora.targets or {name.rpartition(".")[2] for name in names}
+    modules = {names[weight] for weight in names if weight.endswith(".weight")}
+    experts = {weight for weight in names if not weight.endswith(".weight")}
+    if not (exact or lora.init):
+        given = {*lora.targets} - {"experts"} if "all-linear" not in lora.targets else None
+        modules = given or {name.rpartition(".")[2] for name in modules}
+        experts = {".".join(weight.split(".")[-2:]) for weight in experts}
     return {
         "task_type": "CAUSAL_LM",
         "r": lora.rank,
@@ -136,8 +197,8 @@ def peft_config(
         "bias": "none",
         "use_dora": profile.train.recipe == "dora",
         "fan_in_fan_out": transposed,
-        "target_modules": sorted(names if exact else ends),
-    }
+        "target_modules": sorted(modules),
+    } | ({"target_parameters": sorted(experts)} if experts else {})
 
 
 def config_file(entries: dict[str, Any], base: str | None) -> bytes:
@@ -159,14 +220,14 @@ def plan_adapter_export(iteration: Path, destination: Path, base: str | None = N
         raise InputError(f"{iteration} has no adapter", "Train with train.recipe=lora.")
     store = ChunkStore(
         {
-            f"base_model.model.{key.removeprefix(PREFIX)}": tensor
+            _PEFT + key.removeprefix(PREFIX): tensor
             for key, tensor in sorted(torch_dist.read_folder(iteration).tensors.items())
             if key.startswith(PREFIX)
         }
     )
     config = (iteration / CONFIG).read_bytes()
     config = config_file(json.loads(config), base) if base else config
-    files = {file: safetensors.header(store.tensors), "adapter_config.json": config}
+    files = {file: safetensors.header(store.tensors), _CONFIG_FILE: config}
     pieces: list[Piece] = []
     position = len(files[file])
     for name, info in store.tensors.items():
@@ -179,7 +240,7 @@ def plan_adapter_export(iteration: Path, destination: Path, base: str | None = N
 
 def adapter_files(folder: Path) -> list[Path]:
     """Recognize an adapter of format 1. peft's own config has entries that ours never had."""
-    config = folder / "adapter_config.json"
+    config = folder / _CONFIG_FILE
     text = config.read_bytes() if config.is_file() else b""
     is_ours = b'"fan_in_fan_out"' in text and b'"modules_to_save"' not in text
     return [config, folder / WEIGHTS] if is_ours else []

@@ -24,7 +24,7 @@ from ...common.secrets import redacted_data
 from ...profiles.settings import PASSED_ON, Profile
 from ...profiles.training import Train
 from ..events import Saved, emit
-from ..job import NEWER, Job
+from ..job import ADAPTER, MODEL, NEWER, Job
 from ..planning.schedule import last_stable_step
 
 PROGRESS = f"{record.FOLDER}/training.json"
@@ -153,6 +153,7 @@ def resumable(output: Path, identity: dict[str, Any], profile: Profile) -> Progr
     stored = redacted_data(Profile().flat() | unknown | progress.identity)
     identity = redacted_data(identity)
     compared = identity | {key: None for key in stored if key.startswith(PASSED_ON)}
+    compared |= {ADAPTER: None} if ADAPTER in stored and MODEL in identity else {}
     changed = [
         f"{key} was {stored.get(key)}, and is now {identity.get(key)}"
         for key in compared

@@ -4,8 +4,8 @@
 # pyright: reportUnknownMemberType=false
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +17,27 @@ from ..objectives.base import BALANCING, Objective, Totals
 from ..planning.schedule import learning_rate
 from . import checkpoints
 from .checkpoints import Progress
+
+
+class FirstValues:
+    """Remembers what some trained weights were, so that a model can be its own reference."""
+
+    def __init__(self, weights: Iterable[torch.Tensor] = ()) -> None:
+        self._pairs = [(weight, weight.detach().clone()) for weight in weights]
+
+    @contextmanager
+    def restored(self) -> Generator[None]:
+        """Give them those values for as long."""
+        self._exchange()
+        yield
+        self._exchange()
+
+    @torch.no_grad()
+    def _exchange(self) -> None:
+        for weight, other in self._pairs:
+            held = weight.clone()
+            weight.copy_(other)
+            other.copy_(held)
 
 
 class Learner(ABC):

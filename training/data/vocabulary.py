@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from ...bridge.formats.files import parse_json
 from ...bridge.hf import hub
+from ...bridge.hf.context import lengthened
 from ...bridge.hf.source import config_bytes
 from ...bridge.vision.config import TEXT
 from ...bridge.vision.families import vision_family_of
@@ -42,6 +43,8 @@ class Vocabulary:
         self.added: list[int] = []
         is_whole = vision_family_of(self._entries(hub.CONFIG)) and not profile.convert.text_only
         self.sees = bool(is_whole) and processor.has_processor(assets)
+        if length := profile.train.context:
+            self.assets = {**assets, hub.CONFIG: config_bytes(lengthened(self.config, length))}
         if profile.data.image_options:
             self._change_processor(profile.data.image_options)
         if profile.train.add_tokens or profile.data.chat_template:

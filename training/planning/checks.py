@@ -5,7 +5,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from ...bridge.architecture import Architecture
-from ...bridge.hf.config import HFConfig
+from ...bridge.hf.config import HFConfig, map_config
+from ...bridge.hf.context import lengthened
 from ...bridge.megatron.layouts import Layout, misfits
 from ...common.errors import InputError, listed
 from ...common.extensions import has_engine
@@ -22,6 +23,19 @@ from .layout import (
     stage_ends,
 )
 from .overrides import override_problems
+
+
+def trained_model(config: HFConfig, profile: Profile) -> Architecture:
+    """Return what is trained of a config, which `train.context` changes."""
+    if not (length := profile.train.context):
+        return config.architecture
+    try:
+        return map_config(lengthened(config.entries, length), profile.convert).architecture
+    except InputError as error:
+        if "cannot be mapped" not in error.cause:
+            raise
+        remedy = "Set train.backend=fsdp2, or leave train.context out."
+        raise InputError(f"with train.context, {error.cause}", remedy) from error
 
 
 def with_defaults(model: Architecture, profile: Profile) -> Profile:
@@ -94,7 +108,7 @@ def for_teacher(profile: Profile) -> Profile:
 
 def check_teacher(model: Architecture, profile: Profile, layout: Layout) -> None:
     """Refuse a teacher that cannot be spread over the ranks as its student is."""
-    layout = layout if model.num_moe_experts else replace(layout, ep=1)
+    layout = layout if model.num_moe_experts else replace(layout, ep=1, etp=None)
     problems = misfits(model, layout, uneven=True)
     if problems := problems or [*layout_problems(model, for_teacher(profile), layout)]:
         raise InputError(
@@ -123,7 +137,8 @@ def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> I
     if train.precision == "fp8" and rows * train.seq_len % multiple:
         yield f"train.precision=fp8 needs train.seq_len to be a multiple of {multiple}"
     if train.seq_len > model.max_sequence_length:
-        yield f"train.seq_len={train.seq_len} exceeds the model's {model.max_sequence_length}"
+        longest = model.max_sequence_length
+        yield f"train.seq_len={train.seq_len} exceeds the model's {longest}; see train.context"
     if train.adapts and profile.parallel.overlap:
         yield "parallel.overlap has no effect on adapters, whose gradients are small"
 

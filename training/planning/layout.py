@@ -49,13 +49,15 @@ def choose_layout(model: Architecture, profile: Profile) -> Layout:
     """
     given, gpus = profile.parallel, gpus_per_node(profile) * profile.machine.nodes
     split = given.tp * given.pp * given.cp
-    if gpus and split == given.ep == 1 and not given.dp:
+    if gpus and split == given.ep == 1 and not (given.dp or given.etp):
         return _best_for_gpus(model, profile, gpus)
     wanted = max(1, (gpus or 2) // split)
     sizes = [dp for dp in range(wanted, 0, -1) if _divides_batch(dp, profile)]
-    usable = [dp for dp in sizes if dp * given.cp % given.ep == 0]
-    dp = given.dp or next(iter(usable), max(1, given.ep // given.cp))
-    layout = Layout(tp=given.tp, pp=given.pp, cp=given.cp, dp=dp, ep=given.ep)
+    layout = Layout(tp=given.tp, pp=given.pp, cp=given.cp, ep=given.ep)
+    layout = replace(layout, etp=given.etp) if given.etp != given.tp else layout
+    within = max(1, layout.expert_ranks)
+    usable = [dp for dp in sizes if dp * within % given.ep == 0]
+    layout = replace(layout, dp=given.dp or next(iter(usable), max(1, given.ep // within)))
     problems = misfits(model, layout, uneven=True)
     if 0 < gpus < layout.ranks:
         problems.append(f"it needs {layout.ranks} GPUs, and there are {gpus}")
@@ -70,7 +72,7 @@ def choose_layout(model: Architecture, profile: Profile) -> Layout:
 def layout_to_check(model: Architecture, profile: Profile) -> Layout:
     """Return the layout that training would take, less the replicas that only repeat its work."""
     layout = choose_layout(model, profile)
-    return replace(layout, dp=layout.ep // gcd(layout.ep, layout.cp))
+    return replace(layout, dp=layout.ep // gcd(layout.ep, layout.expert_ranks))
 
 
 def micro_batch(profile: Profile, layout: Layout) -> int:

@@ -18,7 +18,7 @@ _TYPES: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": 
 #: Fields that follow from a setting of ours, which must not be contradicted.
 _DERIVED = {
     "tensor_model_parallel_size": "parallel.tp",
-    "expert_tensor_parallel_size": "parallel.tp",
+    "expert_tensor_parallel_size": "parallel.etp",
     "pipeline_model_parallel_size": "parallel.pp",
     "virtual_pipeline_model_parallel_size": "parallel.vp",
     "context_parallel_size": "parallel.cp",

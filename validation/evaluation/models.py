@@ -13,6 +13,7 @@ from ...common.errors import InputError
 from ...common.text import size
 from ...profiles.settings import Profile
 from ...training.backends.checkpoints import iterations
+from ...training.backends.merging import with_base
 
 
 class TooLarge(InputError):
@@ -29,7 +30,9 @@ def as_model(model: str | Path, profile: Profile) -> Generator[Path]:
     if any((folder / "megaferry/witness.json").exists() for folder in (path, *iterations(path))):
         raise InputError(f"{path} is a checkpoint of FSDP2", "Give the hf/ folder of its run.")
     with tempfile.TemporaryDirectory(prefix="megaferry-eval-") as scratch:
-        yield plan_export(open_checkpoint(path), Path(scratch, "hf"), profile.convert).run()
+        yield plan_export(
+            with_base(open_checkpoint(path), profile.convert), Path(scratch, "hf"), profile.convert
+        ).run()
 
 
 def load(folder: Path, profile: Profile) -> Any:

@@ -95,7 +95,7 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
         return
 
     layers = {
-        f"{name}.weight": module
+        f"{name.removesuffix('.base_layer')}.{getattr(module, 'parameter_name', 'weight')}": module
         for name, module in model.base_model.model.named_modules()
         if isinstance(module, peft.tuners.lora.LoraLayer)
     }
@@ -113,6 +113,8 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
 
 @torch.no_grad()
 def _merged(layer: Any, weight: Tensor) -> Tensor:
+    if hasattr(layer, "parameter_name"):  # All experts of a layer.
+        return weight + layer.get_delta_weight("default")
     linear = layer.float().get_base_layer()
     hollow, linear.weight = linear.weight, nn.Parameter(weight, requires_grad=False)
     layer.merge()

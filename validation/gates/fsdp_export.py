@@ -80,6 +80,8 @@ def _reloaded(job: Job, exported: Path) -> nn.Module:
 def _with_adapter(job: Job, adapter: Path) -> nn.Module:
     import peft
 
-    model = CausalLM.from_pretrained(job.checkpoint, text_only=is_text_only(job))
+    model = CausalLM.from_pretrained(
+        job.checkpoint, text_only=is_text_only(job), context=job.profile.train.context
+    )
     model.model = cast("Any", peft.PeftModel).from_pretrained(model.model, adapter)
     return model

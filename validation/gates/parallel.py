@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -61,7 +60,7 @@ def check(subject: Subject) -> Findings:
         if not within(difference, limit)
     ]
     worst = float(torch.tensor(list(differences.values()), dtype=torch.float64).max())
-    metrics = {"max_abs_diff": worst, **asdict(layout)}
+    metrics = {"max_abs_diff": worst, **layout.sizes}
     metrics |= {"images": len(probe.images.each)} if probe.images else {}
     command = Command(
         name="parallel", command=ended.command, exit_code=0, timestamp=now(), log_excerpt=log

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 from ...training.launch.isolated import Called
@@ -63,7 +62,7 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
             for report in trained.reports
             for score in report.scores
         ],
-        layout=asdict(trained.layout),
+        layout=trained.layout.sizes,
         samples=[*trained.samples],
     )
     commands = [command_of("train", trained.launch)] if trained.launch else []

@@ -132,10 +132,11 @@ def _causal_job(
     """Do all that needs a model of transformers' config and tokenizer, but no weights."""
     layout, config = _checked_layout(profile, ()), _causal_config(start).get_text_config()
     longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
-    profile = with_seq_len(profile, longest)
+    profile = with_seq_len(profile, longest := profile.train.context or longest)
     if longest and profile.train.seq_len > longest:
         raise InputError(
-            f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}", "Lower it."
+            f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}",
+            "Lower it, or set train.context.",
         )
     words = Vocabulary(hub.read_assets(start), config.vocab_size, profile)
     data = prepare_data(profile, words)

@@ -8,6 +8,7 @@ from ...job import Job
 from ...plugins.building import build_model
 from .. import checkpoints
 from .causal import CausalLM
+from .heads import check_head
 
 
 def model_of(job: Job) -> nn.Module:
@@ -17,12 +18,19 @@ def model_of(job: Job) -> nn.Module:
     train = job.profile.train
     seed_all(train.seed)
     load = CausalLM._from_config if train.init == "random" else CausalLM.from_pretrained  # pyright: ignore[reportPrivateUsage]
-    model = load(job.checkpoint, text_only=is_text_only(job), balancing_loss=train.balancing_loss)
+    model = load(
+        job.checkpoint,
+        text_only=is_text_only(job),
+        context=train.context,
+        balancing_loss=train.balancing_loss,
+    )
     if job.added_tokens:
         model.add_tokens(job.added_tokens, job.vocabulary)
     model.freeze(train, has_images=job.data.trains_on_images)
     if train.adapts:
         model.add_adapters(job.profile)
+    if train.objective == "distill":
+        check_head(model.model, "student")
     return model.train()
 
 

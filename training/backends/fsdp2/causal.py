@@ -14,6 +14,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
+from ....bridge.formats.files import read_json
+from ....bridge.hf import hub
+from ....bridge.hf.context import lengthened
 from ....bridge.vision.families import VISION_FAMILIES
 from ....bridge.vision.family import VisionFamily
 from ....bridge.vision.plan import component_of
@@ -21,6 +24,7 @@ from ....common.errors import listed
 from ....profiles.settings import Profile
 from ....profiles.training import Train
 from ...data.batches import IGNORED
+from ...data.vocabulary import transformers_config
 from ...faults import ModelFault, blaming
 from ...objectives.base import TokenLosses
 from ...objectives.distillation import Teacher, distilled
@@ -56,19 +60,28 @@ class CausalLM(Wrapper):
         self.adapter_config: dict[str, Any] = {}
 
     @classmethod
-    def from_pretrained(cls, path: Path, *, text_only: bool = False, **extra: Any) -> Self:
+    def from_pretrained(
+        cls, path: Path, *, text_only: bool = False, context: int | None = None, **extra: Any
+    ) -> Self:
         """Load a folder, which must hold every weight."""
         with blaming(ModelFault, f"loading {path} with transformers", _REMEDY):
-            model, found = auto_class(_config(path), text_only=text_only).from_pretrained(
-                path, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            config = _config(path, context)
+            model, found = auto_class(config, text_only=text_only).from_pretrained(
+                path,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+                **({"config": config} if context else {}),
             )
         if missing := sorted(found["missing_keys"]):
             raise ModelFault(listed(f"{path} lacks weights", missing), _REMEDY)
         return cls(model, **extra)
 
     @classmethod
-    def _from_config(cls, path: Path, *, text_only: bool = False, **extra: Any) -> Self:
-        kind = auto_class(config := _config(path), text_only=text_only)
+    def _from_config(
+        cls, path: Path, *, text_only: bool = False, context: int | None = None, **extra: Any
+    ) -> Self:
+        kind = auto_class(config := _config(path, context), text_only=text_only)
         return cls(kind.from_config(config, dtype=torch.float32), **extra)
 
     def freeze(self, train: Train, *, has_images: bool) -> None:
@@ -155,7 +168,9 @@ def _no_balancing() -> ModelFault:
     return ModelFault("transformers gives this model no balancing loss", "Leave it out.")
 
 
-def _config(folder: Path) -> Any:
+def _config(folder: Path, context: int | None = None) -> Any:
+    if context:
+        return transformers_config(lengthened(read_json(folder / hub.CONFIG), context))
     return cast("Any", transformers.AutoConfig).from_pretrained(folder, trust_remote_code=False)
 
 

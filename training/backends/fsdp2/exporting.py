@@ -18,7 +18,7 @@ from ...job import Job
 from ...plugins.contracts import unwrapped
 from .building import model_of
 from .causal import components_of
-from .saving import read_into
+from .saving import adapters_of, read_into
 
 WEIGHTS = "model.pt"
 
@@ -26,10 +26,11 @@ WEIGHTS = "model.pt"
 def gathered(job: Job, iteration: Path) -> nn.Module:
     """Build the whole model in this process, with an iteration's weights and merged adapters."""
     model: Any = model_of(job)
-    state = {"model": model.state_dict()}
+    adapts, whole = job.profile.train.adapts, model.state_dict()
+    state = {"model": adapters_of(whole) if adapts else whole}
     read_into(state, iteration)
-    model.load_state_dict(state["model"])
-    if job.profile.train.adapts:
+    model.load_state_dict(state["model"], strict=not adapts)
+    if adapts:
         model.model = model.model.merge_and_unload()
     return model
 

@@ -35,8 +35,8 @@ class Fsdp2Learner(Learner):
         self.model: Any = model_of(job)
         if isinstance(self.model, CausalLM):
             self.flops_per_token = self.model.flops_per_token(job.profile.train)
-        self._reference = reference_of(job, objective, self.model)
         shard(self.model, job.profile)
+        self._reference = reference_of(job, objective, self.model)
         self._optimizer = Optimizer(self.model, job.profile)
         self._saver = Saver(job, self.model, self._optimizer.adam)
         if steps_done:

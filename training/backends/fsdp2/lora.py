@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ....bridge.boxes import whole
 from ....profiles.settings import Profile
 from ...faults import ModelFault, blaming
-from ..adapters import PREFIX, choose, initial_a, peft_config
+from ..adapters import PREFIX, choose, first_values, initial_a, peft_config
 from .causal import components_of, vision_of
 
 
@@ -21,14 +22,22 @@ def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
     import peft
 
     names = _chosen(model, profile)
-    transposed = any(isinstance(model.get_submodule(name), Conv1D) for name in names)
+    transposed = any(
+        isinstance(model.get_submodule(name), Conv1D)
+        for name in names.values()
+        if not name.endswith(".base_layer")
+    )
     entries = peft_config(names, profile, transposed=transposed, exact=bool(vision_of(model)))
     with blaming(ModelFault, "adding adapters with peft", "Name other linears in lora.targets."):
         adapted = peft.get_peft_model(model, peft.LoraConfig(**entries))
-    for name in names:
+    for name in names.values():
         down = model.get_submodule(name).lora_A["default"].weight
-        drawn = initial_a(name, down.shape[1], profile.lora.rank, profile.train.seed)
+        drawn = initial_a(name, down.shape[1], len(down), profile.train.seed)
         down.data.copy_(torch.from_numpy(drawn))
+    if profile.lora.init:
+        first = first_values(profile.lora.init)
+        for key, tensor in by_peft_name(model.state_dict()).items():
+            first.read_into(key, whole(tensor.shape), tensor.numpy())
     return adapted, entries
 
 
@@ -37,7 +46,7 @@ def check_targets(model: Any, profile: Profile) -> None:
     _chosen(model, profile)
 
 
-def _chosen(model: Any, profile: Profile) -> set[str]:
+def _chosen(model: Any, profile: Profile) -> dict[str, str]:
     head, kinds = model.get_output_embeddings(), (nn.Linear, Conv1D)
     names = [name for name, m in model.named_modules() if isinstance(m, kinds) and m is not head]
     components = components_of(model)
@@ -48,7 +57,14 @@ def _chosen(model: Any, profile: Profile) -> set[str]:
     # A state-space mixer's kernel reads the weights of its other linears, past any adapter.
     mixers = {name for name, module in model.named_modules() if hasattr(module, "A_log")}
     names = [name for name in names if name.rpartition(".")[0] not in mixers or "in_proj" in name]
-    return choose(names, profile.lora.targets)
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    experts = (
+        n
+        for n in shapes
+        if ".experts." in n and len(shapes[n]) == 3 and components[n] == "language"
+    )
+    weights = (*(f"{name}.weight" for name in names), *experts)
+    return choose({name: shapes[name] for name in weights if name in shapes}, profile)
 
 
 def by_peft_name(state: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,15 +1,16 @@
 """The model that sees each batch first: the one that training began with, or a teacher."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from ....common.device import device
 from ...job import Job
 from ...objectives.base import Objective
 from ...objectives.distillation import Teacher
+from ..learner import FirstValues
 from .building import model_of
 from .causal import CausalLM
 from .heads import check_head, head_of
@@ -20,29 +21,30 @@ type Reference = Callable[[Mapping[str, Any]], tuple[dict[str, Any], dict[str, A
 
 
 def reference_of(job: Job, objective: Objective[Any], trained: Any) -> Reference | None:
-    """Build and shard what an objective needs. The trained model is not sharded yet."""
+    """Build and shard what an objective needs. The trained model has its first weights."""
     if objective.reference != "start":
-        return objective.reference and _teacher(job, trained)
+        return objective.reference and _teacher(job)
     adapts = job.profile.train.adapts
     model = trained if adapts else _frozen(model_of(job), job)
+    first = FirstValues(weight for weight in model.parameters() if weight.requires_grad)
 
     @torch.no_grad()
     def run(fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         was_training = model.training
-        with model.model.disable_adapter() if adapts else nullcontext():
+        _reshard(model)
+        with first.restored():
             losses = model.eval()(**fields).losses
-            model.reshard()
+            _reshard(model)
         model.train(was_training)
         return {}, {"reference": losses}
 
     return run
 
 
-def _teacher(job: Job, student: Any) -> Reference:
+def _teacher(job: Job) -> Reference:
     assert job.teacher
     model: Any = CausalLM.from_pretrained(job.teacher, balancing_loss=0)
     check_head(model.model, "teacher")
-    check_head(student.model, "student")
     # Every rank holds the whole head, which the student's pass reads.
     head, dtype = head_of(model.model), getattr(torch, job.profile.train.dtype)
     weight, bias = (
@@ -55,10 +57,17 @@ def _teacher(job: Job, student: Any) -> Reference:
     @torch.no_grad()
     def run(fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         hidden = model(**fields).losses
-        model.reshard()
+        _reshard(model)
         return {"teacher": Teacher(hidden, head, job.profile.distill.temperature)}, {}
 
     return run
+
+
+def _reshard(model: Any) -> None:
+    """Let go of gathered weights, as no backward pass will."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def _frozen(model: Any, job: Job) -> Any:

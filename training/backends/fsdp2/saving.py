@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 from pydantic import BaseModel, ConfigDict
 from torch import nn
 from torch.distributed.checkpoint._traverse import set_element
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.optim import Optimizer
 
 from ....bridge.formats import torch_dist
@@ -61,18 +61,19 @@ class Saver:
 
     def load(self, step: int) -> None:
         """Take the weights and the optimizer's state from an iteration."""
-        state = self._state()
+        state = self._state(whole=not self._job.profile.train.adapts)
         read_into(state, checkpoints.iteration(self._job.output, step), self._group)
         set_state_dict(
             self._model,
             self._optimizer,
             model_state_dict=state["model"],
             optim_state_dict=state["optimizer"],
+            options=StateDictOptions(strict=not self._job.profile.train.adapts),
         )
 
     def write(self, progress: Progress, files: dict[str, bytes]) -> None:
         """Save an iteration with some small files, or with `train.background_save` start to."""
-        job, state = self._job, self._state()
+        job, state = self._job, self._state(whole=self._job.profile.lora.save == "merged")
         if job.profile.train.adapts:
             from .lora import by_peft_name
 
@@ -96,9 +97,14 @@ class Saver:
             if dist.get_rank() == 0:
                 commit()
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self, *, whole: bool) -> dict[str, Any]:
         model, optimizer = get_state_dict(self._model, self._optimizer)
-        return {"model": model, "optimizer": optimizer}
+        return {"model": model if whole else adapters_of(model), "optimizer": optimizer}
+
+
+def adapters_of(state: dict[str, Any]) -> dict[str, Any]:
+    """Return what is trained of a model with adapters. The rest is in the model's own files."""
+    return {name: tensor for name, tensor in state.items() if ".lora_" in name}
 
 
 class _Writer(dcp.FileSystemWriter):

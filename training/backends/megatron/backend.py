@@ -14,7 +14,13 @@ from ....profiles.stored import fingerprint
 from ...data.sources import Prepared, prepare_data
 from ...data.vocabulary import Vocabulary
 from ...job import DATA, MODEL, MODEL_FILES, Job
-from ...planning.checks import check_stages, check_teacher, check_training, with_defaults
+from ...planning.checks import (
+    check_stages,
+    check_teacher,
+    check_training,
+    trained_model,
+    with_defaults,
+)
 from ...planning.digests import checkpoint_digest, known_by, weights_digest
 from ...planning.layout import choose_layout
 from ...planning.schedule import with_steps
@@ -44,12 +50,12 @@ class Megatron(Backend):
             opened = open_checkpoint(path)
             source, seen = opened.folder, opened.seen
             target = find_target(opened, None, profile.convert)
-            check_training(target.config.architecture, profile)
+            check_training(trained_model(target.config, profile), profile)
             starts = [checkpoint_digest(opened, target), key(stamp(seen.files))]
         else:
             source = hub.locate(model)
             config = read_config(source, profile.convert)
-            check_training(config.architecture, profile)
+            check_training(trained_model(config, profile), profile)
             names: list[str] = []
             if is_random:
                 if config.vision:
@@ -69,7 +75,8 @@ class Megatron(Backend):
         check_stages(target.config, profile)
         profile, data = with_defaults(target.config.architecture, profile), profile.data
         # The default text is never bad, so loading the tokenizer for it can wait.
-        own = data.path or data.validation or profile.train.add_tokens or profile.lora.targets
+        lora = profile.lora.targets or profile.lora.init
+        own = data.path or data.validation or profile.train.add_tokens or lora
         is_plain = profile.train.objective == "next_token" and not profile.train.epochs
         tokens, digests = None, ()
         if own or profile.train.freeze or data.image_options or not is_plain:
@@ -84,7 +91,7 @@ class Megatron(Backend):
         opened = open_checkpoint(start)
         target = find_target(opened, None, profile.convert)
         profile = with_defaults(target.config.architecture, profile)
-        layout = check_training(target.config.architecture, profile)
+        layout = check_training(trained_model(target.config, profile), profile)
         if profile.train.init == "random" and RANDOM not in str(opened.record):
             raise _would_discard(opened.folder)
         words, data, teacher = _tokens(target, profile)
@@ -119,7 +126,7 @@ def _checked_weights(location: hub.Location, profile: Profile) -> Source | None:
 def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared, Teacher | None]:
     """Do all that needs a config and a tokenizer, but no weights. The tokens go to the cache."""
     if profile.train.adapts:
-        adapted_modules(target.config.plan(loaded=True), profile.lora.targets)
+        adapted_modules(target.config.plan(loaded=True), profile)
     words = Vocabulary(target.assets, target.config.architecture.vocab_size, profile)
     data = prepare_data(profile, words)
     if profile.train.freeze:

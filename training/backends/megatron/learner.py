@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ....bridge.convert.exporting import find_target
 from ....bridge.convert.importing import CHUNK_BYTES
-from ....bridge.megatron import run_config
+from ....bridge.megatron import record, run_config
 from ....bridge.megatron.checkpoint import open_checkpoint
 from ....bridge.megatron.layouts import expert_tp
 from ....bridge.model.build import start_parallel_state
@@ -31,13 +31,16 @@ from ...data.batches import Batch
 from ...data.images.loader import Loader
 from ...job import Job
 from ...objectives.base import BALANCING, Objective, TokenLosses, Totals
+from ...planning.checks import trained_model
 from ...planning.costs import flops_per_token
 from .. import adapters, checkpoints
 from ..checkpoints import Progress
 from ..freezing import frozen_sources
-from ..learner import Learner
+from ..learner import FirstValues, Learner
+from ..merging import Base
 from . import configs
 from .building import build_model
+from .expert_lora import ExpertAdapter
 from .freezing import freeze, unchanged
 from .lora import Adapter, add_adapters
 from .microbatches import MicroBatch, micro_batches, own_rows
@@ -67,7 +70,7 @@ class MegatronLearner(Learner):
             expert_tensor_parallel_size=expert_tp(hf_config.architecture, layout),
         )
         self._plan = hf_config.plan(loaded=True)
-        self._model = replace(hf_config.architecture, vocab_size=job.vocabulary)
+        self._model = replace(trained_model(hf_config, profile), vocab_size=job.vocabulary)
         self._saved_plan = replace(hf_config, model=self._model).plan()
         self.flops_per_token = flops_per_token(self._model, profile)
 
@@ -75,7 +78,8 @@ class MegatronLearner(Learner):
         self._images = Loader(job.assets) if sees else None
         config, self.chunks = self._built.config, self._built.chunks
         wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
-        self._adapters: list[Adapter] = []
+        self._adapters: list[Adapter | ExpertAdapter] = []
+        self._first: FirstValues | None = None
         resumed = open_checkpoint(job.output, steps_done) if steps_done else None
         saved = resumed and saved_state(resumed, self._saved_plan)
         self._known_tokens = hf_config.architecture.vocab_size
@@ -114,21 +118,34 @@ class MegatronLearner(Learner):
         for chunk in self.chunks if job.added_tokens else ():
             start_added_tokens(chunk, job.added_tokens, self._known_tokens)
         if train.adapts:
-            lora, dora = job.profile.lora, train.recipe == "dora"
-            chosen = adapters.adapted_modules(self._plan, lora.targets)
-            for chunk in self.chunks:
-                self._adapters += add_adapters(
-                    chunk, self._model, chosen, lora, dora=dora, seed=train.seed
-                )
+            self._add_adapters(saved)
+
+    def _add_adapters(self, saved: TensorStore | None) -> None:
+        train, lora = self.job.profile.train, self.job.profile.lora
+        chosen, dora = (
+            adapters.adapted_modules(self._plan, self.job.profile),
+            train.recipe == "dora",
+        )
+        for chunk in self.chunks:
+            self._adapters += add_adapters(
+                chunk, self._model, chosen, lora, dora=dora, seed=train.seed
+            )
+        if lora.init:
+            fill(self._adapter_shards(), adapters.first_values(lora.init))
+        if self.objective.reference == "start":
+            self._first = FirstValues(shard.data for shard in self._adapter_shards())
         if saved:
-            fill(shards_of([chunk.adapters for chunk in self.chunks], self._plan), saved)
+            fill(self._adapter_shards(), saved)
+
+    def _adapter_shards(self) -> list[Shard]:
+        return shards_of([chunk.adapters for chunk in self.chunks], self._plan)
 
     def _reference_model(self, vision: Vision | None) -> Reference | None:
         job, kind = self.job, self.objective.reference
         if kind != "start":
             return kind and Teaching(job, self._model)
         if job.profile.train.adapts:
-            return Reference(job, self._built, self._adapters)
+            return Reference(job, self._built, self._first)
         built = frozen(self._model, job, self._plan, self._start.weights(self._plan), vision)
         for chunk in built.chunks if job.added_tokens else ():
             start_added_tokens(chunk, job.added_tokens, self._known_tokens)
@@ -163,13 +180,16 @@ class MegatronLearner(Learner):
         if profile.train.adapts:
             origin = self._start.record
             base = origin.source if origin and not origin.trained else None
-            chosen = adapters.adapted_modules(self._plan, profile.lora.targets)
+            chosen = adapters.adapted_modules(self._plan, profile)
             modules = [module for found in chosen.values() for module in found]
-            names, transposed = [m.name for m in modules], modules[0].moves[0][0].transposed
+            names = {module.source: module.name for module in modules}
+            transposed = any(m.moves[0][0].transposed and not m.experts for m in modules)
             entries = adapters.peft_config(
                 names, profile, transposed=transposed, exact=bool(self._start.prefix)
             )
             files[adapters.CONFIG] = adapters.config_file(entries, base)
+        if profile.lora.save == "adapter":
+            files[record.BASE] = Base.of(job).model_dump_json().encode()
         with self._at_rest():
             self._saver.write(
                 self._slices_to_write(),
@@ -187,15 +207,17 @@ class MegatronLearner(Learner):
         tower = self._plan.tower_keys
         weights = shards_of(self.chunks, self._saved_plan)
         weights = [shard for shard in weights if shard.data.requires_grad or shard.key not in tower]
-        if dist.get_rank() == 0 and tower:
+        if self.job.profile.lora.save == "adapter":
+            weights = self._adapter_shards()
+        elif dist.get_rank() == 0 and tower:
             # Not through the model, whose type may be narrower.
             kept = sorted(tower.keys() - {shard.key for shard in weights})
             yield from unchanged(self._start.weights(self._plan), kept)
-        adapted = {id(adapter.base): adapter for adapter in self._adapters}
+        merges = {id(base): merge for each in self._adapters for base, merge in each.merges()}
         state = (*self._state.shards(weights), *self._state.blanks(self._partly_frozen))
         for shard, part in parts_to_write([*weights, *state]):
             # Even for an empty part, because DoRA's merge is a collective of the tensor ranks.
-            data = adapted[id(shard.data)].merged() if id(shard.data) in adapted else shard.data
+            data = merges[id(shard.data)]() if id(shard.data) in merges else shard.data
             yield from replace(shard, data=data).slices(part, CHUNK_BYTES)
 
     def _seed(self, step: int) -> None:

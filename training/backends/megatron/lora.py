@@ -4,8 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -19,6 +18,7 @@ from ....bridge.architecture import Architecture
 from ....bridge.model.build import layers_of
 from ....profiles.training import Lora
 from ..adapters import PREFIX, Linear, Module, initial_a
+from .expert_lora import ExpertAdapter
 from .freezing import pass_gradients
 
 #: By how a linear is cut, and whether the sequence is too.
@@ -43,7 +43,7 @@ class Adapter(nn.Module):
         # In a tuple, so that the frozen linear does not become a part of this module.
         self._holder, self._names = (linear,), [module.name for module in modules]
         self._scale, self._dropout = lora.alpha / lora.rank, lora.dropout
-        self._cut, self.is_enabled = _cut_of(linear), True
+        self._cut = _cut_of(linear)
         self._group: Any = parallel_state.get_tensor_model_parallel_group()
         self._by_sequence: bool = linear.config.sequence_parallel
         base: Tensor = linear.weight
@@ -93,6 +93,10 @@ class Adapter(nn.Module):
             weight = weight * self._stretch(weight)[:, None]
         return weight.to(self.base.dtype)
 
+    def merges(self) -> Iterator[tuple[Tensor, Callable[[], Tensor]]]:
+        """Yield the frozen weight, with what merges the adapters into it."""
+        yield self.base, self.merged
+
     def by_peft_name(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the parameters."""
         kinds = {"lora_A.weight": self.a, "lora_B.weight": self.b}
@@ -141,8 +145,6 @@ class Adapter(nn.Module):
         if self._has_norm:
             # Megatron returns `(output, bias, normed)`, or else `((output, normed), None)`.
             output, *_, hidden = result if len(result) == 3 else output
-        if not self.is_enabled:
-            return output, later_bias
         down, up = self._factors()
         dropped = functional.dropout(hidden, self._dropout, self.training)
         narrow = self._exchange(functional.linear(dropped, down))
@@ -176,7 +178,7 @@ class Adapters(nn.ModuleList):
         return {
             prefix + name: ShardedTensor.from_rank_offsets(PREFIX + name, data, replica_id=replica)
             for adapter in self.modules()
-            if isinstance(adapter, Adapter)
+            if isinstance(adapter, Adapter | ExpertAdapter)
             for name, data in adapter.by_peft_name()
         }
 
@@ -189,33 +191,26 @@ def add_adapters(
     *,
     dora: bool,
     seed: int,
-) -> list[Adapter]:
+) -> list[Adapter | ExpertAdapter]:
     """Freeze a loaded chunk, and adapt those of the chosen linears that it holds."""
     chunk.requires_grad_(False)
     layers = {
         (number, kind.module == "mlp"): held for number, kind, held in layers_of(chunk, model)
     }
     adapters = [
-        Adapter(layer.get_submodule(linear.name), linear, modules, lora, seed)
+        ExpertAdapter(layer, linear, modules[0], lora, seed)
+        if modules[0].experts
+        else Adapter(layer.get_submodule(linear.name), linear, modules, lora, seed)
         for linear, modules in chosen.items()
         if (layer := layers.get((linear.layer, linear.name.startswith("mlp.")))) is not None
     ]
     for adapter in adapters if dora else ():
+        assert isinstance(adapter, Adapter)
         adapter.decompose()
     chunk.adapters = Adapters(adapters)
     if chunk.pre_process:
         pass_gradients(chunk)
     return adapters
-
-
-@contextmanager
-def disabled(adapters: Sequence[Adapter]) -> Generator[None]:
-    """Have the model be the one that was adapted."""
-    for adapter in adapters:
-        adapter.is_enabled = False
-    yield
-    for adapter in adapters:
-        adapter.is_enabled = True
 
 
 def _cut_of(linear: Any) -> Literal["row", "column"] | None:

@@ -24,8 +24,8 @@ from ...job import Job
 from ...objectives.distillation import Head, Teacher, distilled
 from ...planning.checks import for_teacher
 from ...planning.teacher import open_teacher
+from ..learner import FirstValues
 from .building import Built, build_model
-from .lora import Adapter, disabled
 from .microbatches import MicroBatch, micro_batches
 from .shards import fill, shards_of
 
@@ -47,10 +47,10 @@ def run_pipeline(
 
 
 class Reference:
-    """Gives the losses of a frozen model, or of the trained one without its adapters."""
+    """Gives the losses of a frozen model, or of the trained one with its adapters' first values."""
 
-    def __init__(self, job: Job, built: Built, adapters: Sequence[Adapter] = ()) -> None:
-        self._job, self._built, self._adapters = job, built, adapters
+    def __init__(self, job: Job, built: Built, first: FirstValues | None = None) -> None:
+        self._job, self._built, self._first = job, built, first or FirstValues()
         config = built.config
         self._models: list[Any] = [
             Float16Module(config, c) if config.bf16 else c for c in built.chunks
@@ -72,7 +72,7 @@ class Reference:
         was_training = built.chunks[0].training
         for model in self._models:
             model.eval()
-        with disabled(self._adapters):
+        with self._first.restored():
             run_pipeline(self._models, own, self._job, forward)
         for model in self._models:
             model.train(was_training)

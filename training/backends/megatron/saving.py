@@ -136,7 +136,7 @@ def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, by
         sums = {name: zlib.crc32(content) for name, content in assets.items()}
         files |= {f"{record.ASSETS}/{name}": content for name, content in assets.items()}
         files[record.RECORD] = replace(start.record, assets=sums, trained=True).to_bytes()
-    if start.carried:
+    if start.carried and record.BASE not in files:
         shutil.copytree(
             start.folder / record.CARRIED, folder / record.CARRIED, copy_function=shutil.copyfile
         )

@@ -85,6 +85,7 @@ class Processor:
         """
         images, nested = self.own.image_processor, dict[str, Any]()
         fixed = getattr(self.own.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+        fixed = fixed | getattr(self.own, "images_kwargs", {})
         known = images.valid_kwargs.__annotations__.keys() - fixed.keys()
         for key, value in options.items():
             name, _, inner = key.partition(".")
