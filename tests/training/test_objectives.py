@@ -208,8 +208,11 @@ def test_distillation_gives_the_losses_of_a_plain_loop(bench, run, way):
 
 
 @cases(lambda way: way in BF16)
-def test_in_bf16_it_is_close(bench, run, objective):
-    assert apart(bench.losses(run), bench.losses(f"{objective}_dp")) < 0.1
+def test_in_bf16_the_first_step_is_close(bench, run, objective):
+    """Later steps are not, since bf16 rounds most of such small updates away."""
+    for of in (bench.losses, lambda name: bench.metric(name, "grad_norm")):
+        assert of(run)[0] == pytest.approx(of(f"{objective}_dp")[0], rel=0.03)
+    assert bench.losses(run)[-1] < bench.losses(run)[0]
 
 
 @cases(lambda way: way in ("fsdp", "fsdp_lora"))

@@ -12,7 +12,6 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ....bridge.kinds.experts import ROUTED
 from ....profiles.training import Lora
 from ..adapters import Linear, Module, initial_a
 
@@ -28,7 +27,7 @@ class ExpertAdapter(nn.Module):
         self, layer: Any, described: Linear, module: Module, lora: Lora, seed: int
     ) -> None:
         super().__init__()
-        path, _, name = described.name.partition(ROUTED)
+        path, _, name = described.name.partition(".experts.")
         mixture = layer.get_submodule(path)
         self._name, self._scale, self._count = module.name, lora.alpha / lora.rank, module.experts
         self._own: list[int] = mixture.local_expert_indices
