@@ -119,7 +119,9 @@ class _Relay:
                 if event.step:
                     _log.info("  resuming after step %d", event.step)
             case Baseline():
-                _log.info("  before training%s", _held_out(event.metrics))
+                _log.info(
+                    "  before training, validation loss %.4f", event.metrics["validation_loss"]
+                )
             case Step():
                 _log.info("  %s", self._line(event))
             case Saved():

@@ -134,7 +134,7 @@ class _Merged:
         own += self.config["lora_alpha"] / self.config["r"] * (up.astype("f4") @ down.astype("f4"))
         if self.config["use_dora"]:
             lengths = read(self.adapters, self._key(key, "lora_magnitude_vector")).astype("f4")
-            own *= (lengths / np.linalg.norm(own, axis=1).clip(np.finfo("f4").tiny))[:, None]
+            own *= (lengths / np.sqrt(np.square(own).sum(axis=1) + np.finfo("f4").tiny))[:, None]
         return weight
 
 

@@ -120,7 +120,7 @@ def pack_pairs(
     for pair in np.flatnonzero(cut.any(axis=1)):
         assert learned is not None
         tokens, sides = documents.tokens(), [slice(s + 1, s + 1 + n) for s, n in spans[pair]]
-        differ = not np.array_equal(*(tokens[side] for side in sides))
+        differ = not np.array_equal(tokens[sides[0]], tokens[sides[1]])
         kept[pair] = differ and all(learned[side].any() for side in sides)
     if len(lost := np.flatnonzero(~kept)) and not may_drop:
         problem = (

@@ -2,6 +2,7 @@
 
 # torch is loosely typed here.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple, override

@@ -82,7 +82,9 @@ def _check_tokens(name: str, student: Vocabulary, teacher: Vocabulary, size: int
     # transformers adds a token or two by the type of model, which neither has ever seen.
     if student.assets.get("tokenizer.json", b"") == teacher.assets.get("tokenizer.json"):
         return
-    ours, theirs = (w.tokenizer.get_vocab() if w.tokenizer else {} for w in (student, teacher))
+    ours, theirs = (
+        w.tokenizer.get_vocab() if w.tokenizer else dict[str, int]() for w in (student, teacher)
+    )
     if not (ours and theirs):
         problem = None if size == student.size else f"it has {size:,} tokens, not {student.size:,}"
     elif differing := [t for t in ours | theirs if ours.get(t) != theirs.get(t)]:

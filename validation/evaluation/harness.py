@@ -21,8 +21,9 @@ def _manager(path: Path | None) -> Any:
 
 def check_tasks(settings: Eval) -> None:
     """Refuse a task that it does not know, before the training that it would follow."""
+    known: list[str] = _manager(settings.task_path).all_tasks if settings.tasks else []
     for task in settings.tasks:
-        if task not in (known := _manager(settings.task_path).all_tasks):
+        if task not in known:
             nearest = difflib.get_close_matches(task, known, n=1, cutoff=0)[0]
             raise InputError(
                 f"eval.tasks: lm-evaluation-harness has no task {task}; did you mean {nearest}?",

@@ -92,7 +92,10 @@ class Reference:
             return module.register_forward_pre_hook(lambda _, args: expected.keep(tap, args[0]))
 
         def after(module: nn.Module, tap: Tap) -> Any:
-            return module.register_forward_hook(lambda _, __, output: expected.keep(tap, output))
+            def keep(_module: nn.Module, _args: Any, output: Any) -> None:
+                expected.keep(tap, output)
+
+            return module.register_forward_hook(keep)
 
         has_images = bool(expected.probes[0].images)
         if self._vision and has_images:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,8 @@ def hidden_states(model: Any) -> Generator[list[Tensor]]:
 
 def head_of(model: Any) -> Head:
     """Return the output layer, with what the config says is done to its result."""
-    layer, config = model.get_output_embeddings(), vars(model.config.get_text_config())
+    layer = model.get_output_embeddings()
+    config = cast("dict[str, Any]", vars(model.config.get_text_config()))
     scale = (config.get("logit_scale") or 1) * (config.get("lm_head_multiplier") or 1)
     scale /= config.get("logits_scaling") or 1
     cap = config.get("final_logit_softcapping")

@@ -41,8 +41,8 @@ class ExpertAdapter(nn.Module):
             self._bases = tuple(getattr(grouped, f"weight{n}") for n in range(len(self._own)))
             grouped.register_forward_hook(self._adapt_all)
         base, (height, width) = self._bases[0], module.shape
-        ranks = parallel_state.get_expert_tensor_parallel_world_size()
-        rank = parallel_state.get_expert_tensor_parallel_rank()
+        group: Any = parallel_state.get_expert_tensor_parallel_group()
+        ranks, rank = group.size(), group.rank()
         rows, self._columns = torch.from_numpy(module.row_of(height)), slice(None)
         if name == "linear_fc1":
             rows = rows.view(1 + mixture.config.gated_linear_unit, ranks, -1)[:, rank].flatten()

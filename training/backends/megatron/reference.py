@@ -2,7 +2,7 @@
 
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-# pyright: reportUnknownArgumentType=false
+# pyright: reportUnknownArgumentType=false, reportUnknownLambdaType=false
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial

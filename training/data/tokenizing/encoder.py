@@ -122,7 +122,7 @@ class Encoder:
                 "the chat template rewrites earlier turns, so each side can have only one answer. "
                 "Move the others into the prompt"
             )
-        if all(sides) and not np.array_equal(*(side[0].ids for side in sides)):
+        if all(sides) and not np.array_equal(sides[0][0].ids, sides[1][0].ids):
             return [*chain(*sides)]
         problem = (
             "the chosen and the rejected answer are equal" if all(sides) else "an answer is empty"
