@@ -103,11 +103,11 @@ def start_of(bench, job, name):
         config = transformers.AutoConfig.from_pretrained(source)
         before = config.max_position_embeddings
         rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-        rope |= {
-            "rope_type": "yarn",
-            "factor": 4096 / before,
-            "original_max_position_embeddings": before,
-        }
+        if rope["rope_type"] == "linear":
+            rope["factor"] *= 4096 / before
+        else:
+            rope |= {"rope_type": "yarn", "factor": 4096 / before}
+            rope["original_max_position_embeddings"] = before
         config.max_position_embeddings, changes = 4096, {"config": config}
         return transformers.AutoModelForCausalLM.from_pretrained(
             source, attn_implementation="eager", **changes
