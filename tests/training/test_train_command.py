@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from workbench import write_lines
+from workbench import chat, write_lines
 
 from megaferry.bridge.hf import hub
 from megaferry.bridge.hf.source import open_source
 from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.training.job import Job
 from megaferry.training.run import train
+from megaferry.validation.evaluation.loss import evaluate_loss
 from megaferry.validation.evidence import judged
 from megaferry.validation.gates.adapters import with_adapter
 from megaferry.validation.subject import Subject
@@ -59,6 +60,33 @@ def test_an_adapter_is_trained_exported_and_checked(run):
     assert evidence == json.loads((out / "evidence.json").read_text())
 
 
+def test_the_report_has_answers_before_and_after(run):
+    out, evidence = run
+    assert [bool(answer["before"] and answer["after"]) for answer in evidence["answers"]] == [
+        True
+    ] * 3
+    assert "Answers before and after" in (out / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["megatron", "fsdp2"])
+def test_a_run_that_stopped_early_exports_its_best_step_and_is_finished(bench, backend, tmp_path):
+    few = write_lines(tmp_path / "few.jsonl", [chat("ab", "cdefgh"), chat("ba", "hgdcab")])
+    settings = {"data.path": few, "data.validation": bench.chats, "train.backend": backend}
+    settings |= {"train.recipe": "lora", "lora.save": "adapter", "train.lr": 1e-2}
+    settings |= {"train.epochs": 400, "train.validate_every": 1, "train.background_save": True}
+    settings |= {"train.keep_best": True, "train.early_stop": 2, "train.keep_last": 1}
+    command = (bench.source("llama"), "--out", tmp_path / "run", *bench.profile(settings).flags())
+    status, evidence = megaferry(*command)
+    best, losses = evidence["train"]["best_step"], evidence["train"]["validation_losses"]
+    assert (status, len(evidence["train"]["losses"])) == (0, best + 2)
+    found = evaluate_loss(str(tmp_path / "run/hf"), bench.profile({}))["loss"]
+    assert found == pytest.approx(min(losses.values()), abs=1e-5)
+    assert all(
+        stage["reused"] for stage in megaferry(*command)[1]["stages"] if stage["name"] != "download"
+    )
+
+
 def test_megatrons_warning_about_its_model_class_reaches_the_log(run):
     assert "GPTModel IS DEPRECATED" in (run[0] / ".megaferry/training/ranks.log").read_text()
 
@@ -75,7 +103,8 @@ def test_every_steps_metrics_reach_mlflow_while_it_runs(run):
     assert [metric.value for metric in history("loss")] == evidence["train"]["losses"]
     for name in ("lr", "grad_norm", "tokens_per_s", "flops_per_s", "memory_bytes"):
         assert [metric.step for metric in history(name) if metric.value > 0] == [1, 2, 3, 4, 5, 6]
-    for name in ("validation_loss", "stragglers.relative.rank_1", "stragglers.individual.median"):
+    assert [metric.step for metric in history("validation_loss")] == [0, 6]
+    for name in ("stragglers.relative.rank_1", "stragglers.individual.median"):
         assert [metric.step for metric in history(name)] == [6]
     assert history("loss")[0].timestamp / 1000 < (out / "trained/iter_0000006").stat().st_mtime
 

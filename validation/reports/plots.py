@@ -18,7 +18,13 @@ _COLOURS = ("#1f6fb2", "#1b8a5a", "#8a56b8", "#b07a12", "#0f8b99")
 _FAULT = "#c62828"
 # A logarithmic axis cannot show an error of zero, so it is drawn here.
 _EXACT = 1e-9
-_SHARE_OF_LAYER = {"attention_mask": 0.1, "self_attention": 0.25, "mlp": 0.75, "deepstack": 0.9}
+_SHARE_OF_LAYER = {
+    "attention_mask": 0.1,
+    "self_attention": 0.25,
+    "mixer": 0.25,
+    "mlp": 0.75,
+    "deepstack": 0.9,
+}
 
 
 def plots(evidence: Evidence) -> dict[str, Figure]:
