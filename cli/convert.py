@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from ..common.errors import InputError
 from ..common.text import printable, size
 from ..profiles.loading import load_profile
 from ..profiles.settings import Convert
@@ -71,6 +72,11 @@ def export_checkpoint(
         flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
         given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]
         options = _options(profiles or (), given)
+        if adapter and any(flags.values()):
+            raise InputError(
+                "an adapter is one file, in the type that was trained",
+                "Leave out --dtype and --shard-size.",
+            )
         if adapter:
             conversion = _adapter_export(checkpoint, iteration, folder, like)
         else:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ..common.errors import InputError
 from ..common.locks import using
 from .backends.base import backend_of
-from .backends.checkpoints import Progress, progress_of
+from .backends.checkpoints import Progress, best_iteration, progress_of, step_of
 from .events import Baseline, Event, Started, Step, Stopped, StragglerReport, emit
 from .job import RANKS_LOCK, Job
 from .launch.process import as_rank
@@ -47,6 +47,9 @@ class Trainer:
         self._job, self._rank, self._health = job, rank, health
         self._settings = job.profile.train
         self._progress: Progress = progress_of(job)
+        kept = best_iteration(job.output) if self._settings.keep_best else None
+        #: The lowest validation loss of a checkpoint.
+        self._lowest = self._progress.validation.get(step_of(kept), math.inf) if kept else math.inf
         self._objective = objective_of(job)
         build = build or backend_of(job.profile).learner
         self.learner = build(job, self._objective, self._progress.step)
@@ -88,6 +91,7 @@ class Trainer:
             self.learner.finish_saving(wait=False)
             if terminated or slowed or self._is_worth_saving(step):
                 self.learner.save(progress)
+                self._lowest = min(self._lowest, progress.validation.get(step, math.inf))
                 self._health.pulse()
             if progress.is_finished(settings):
                 return
@@ -101,7 +105,8 @@ class Trainer:
 
     def _is_worth_saving(self, step: int) -> bool:
         settings, progress = self._settings, self._progress
-        is_special = step in (settings.keep_best and progress.best_step, last_stable_step(settings))
+        is_best = settings.keep_best and progress.validation.get(step, math.inf) < self._lowest
+        is_special = is_best or step == last_stable_step(settings)
         return (
             is_special or progress.has_stalled(settings) or self._is_due(step, settings.save_every)
         )

@@ -23,11 +23,13 @@ def lengthened(entries: Mapping[str, Any], length: int) -> dict[str, Any]:
     rope: dict[str, Any] = text.get("rope_scaling") or text.get(name) or {}
     own: dict[str, Any] = rope.get(FULL, rope)
     kind, before = own.pop("type", own.get("rope_type", "default")), text.get(_LENGTH)
-    has_rope = own or text.keys() & {"rope_theta", "rotary_emb_base"}
+    # Llama 2's states no base, and transformers takes any scaling of Phi-3's for LongRoPE.
+    has_rope = own or text.keys() & {"rope_theta", "rotary_emb_base", "rope_scaling"}
+    has_rope = has_rope and text.get("model_type") != "phi3"
     if not (has_rope and before and kind in ("default", "yarn", "linear", "llama3")):
         raise InputError(
             "train.context needs a config.json with max_position_embeddings, and a RoPE that is "
-            "plain, linear, llama3 or YaRN",
+            "plain, linear, llama3 or YaRN, and not Phi-3's",
             "Leave it out.",
         )
     if length <= before:

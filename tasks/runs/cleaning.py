@@ -20,7 +20,8 @@ from ...validation.reports import files as reports
 from . import catalog
 from .folder import RunFolder
 
-_RECEIPTS = "megatron verify trained hf adapter weights knowledge functional reliability upload"
+_RECEIPTS = """megatron verify trained hf adapter weights evaluate
+    knowledge functional reliability upload"""
 _PRIVATE = owned.matching(
     *(f"{name}.json" for name in (*_RECEIPTS.split(), "parity_and_train")),
     *(f"training/{name}" for name in ("job.json", "job.sbatch", "events.jsonl", "ranks.log")),

@@ -16,6 +16,7 @@ from megaferry.cli.app import app
 from megaferry.profiles import InputError
 from megaferry.training.backends import checkpoints
 from megaferry.training.backends.fsdp2.exporting import export
+from megaferry.training.planning.continuing import continued
 from megaferry.training.run import prepare
 from megaferry.validation.evidence import judged
 from megaferry.validation.gates.adapters import with_adapter
@@ -209,6 +210,13 @@ def test_what_cannot_be_done_is_refused(bench, theirs, model, settings, message,
         prepare(
             bench.checkpoint(model), profile, output=tmp_path / "out", workspace=tmp_path / "work"
         )
+
+
+def test_an_adapter_that_changed_its_base_is_refused(bench, theirs, tmp_path):
+    config = shutil.copytree(theirs, tmp_path / "pissa") / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"}))
+    with pytest.raises(InputError, match="pissa changes the model"):
+        continued(bench.profile(LORA | {"lora.init": config.parent}))
 
 
 def test_a_scaled_rope_is_scaled_further_in_the_form_that_it_has():

@@ -272,11 +272,28 @@ def test_every_form_of_pairs_gives_the_same_batch(bench, tmp_path):
         assert len(job.data.warnings) == ("data.columns" in given), given
 
 
+@pytest.mark.parametrize("other", ["text", "output", "messages"])
+def test_no_other_column_stands_in_for_the_answers(bench, other, tmp_path):
+    row = {
+        "instruction" if other != "messages" else "prompt": "Hi",
+        "chosen": "Yes",
+        "rejected": "No",
+    }
+    path = write_lines(tmp_path / "p.jsonl", [row | {other: "Maybe"}] * 2)
+    job = prepared(
+        bench, tmp_path, {"train.objective": "dpo", "train.recipe": "pretrain", "data.path": path}
+    )
+    labels = batches_of(job).at(1).labels[:2]
+    assert [tiny_tokenizer().decode(row[row != IGNORED]) for row in labels] == ["Yes</s>", "No</s>"]
+    assert f"are not used: {other}" in job.data.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
         (pair("Hi", "Yes", "Yes "), "are equal"),
         (pair("Hi", "Yes", " "), "an answer is empty"),
+        ({"prompt": "Hi", "chosen": "Yes", "rejected": ""}, "an answer is empty"),
         (pair("Hi" * 30, "Yes", "No"), "train.seq_len=48 cuts away"),
         (pair("Hi", "a" * 50 + "b", "a" * 50 + "c"), "train.seq_len=48 cuts away"),
     ],
@@ -301,6 +318,12 @@ def test_a_pair_that_teaches_nothing_is_refused_or_left_out(bench, row, message,
             {"chosen": chat("A", "B")["messages"], "rejected": chat("C", "D")["messages"]},
             "same prompt",
         ),
+        (
+            "dpo",
+            {"prompt": "A", "chosen": chat("A", "B")["messages"], "rejected": "C"},
+            "same prompt",
+        ),
+        ("dpo", chat("A", "B") | {"chosen": "B", "rejected": "C"}, "ends with an answer"),
         ("distill", chat("Hi", "Yes"), "needs distill.teacher"),
     ],
 )

@@ -58,9 +58,13 @@ def test_the_loss_is_that_of_transformers_for_a_model_and_its_checkpoint(models,
         )
 
 
-def test_without_data_it_is_refused(models):
-    result = CliRunner().invoke(app, ["eval", str(models / "llama")])
-    assert (result.exit_code, "data.path" in result.output) == (2, True)
+@pytest.mark.parametrize(
+    "setting", ["data.path=[]", "lora.init=x", "eval.tasks=x", "train.seq_len=9999"]
+)
+def test_what_it_would_not_measure_is_refused(models, setting):
+    flags = ["--set", f"data.path={models / 'rows.jsonl'}", "--set", setting]
+    result = CliRunner().invoke(app, ["eval", str(models / "llama"), *flags])
+    assert (result.exit_code, setting.partition("=")[0] in result.output) == (2, True)
 
 
 def test_both_models_answer_the_held_out_prompts(models):
@@ -78,6 +82,9 @@ def test_both_models_answer_the_held_out_prompts(models):
             hf_model(models / family).generate(ids, max_new_tokens=5)[0, 4:]
         )
     assert answers[1].before != answers[1].after
+    assert (
+        "were not compared" in compare(models / "gone", models / "llama", data, profile).warnings[0]
+    )
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ class Progress(BaseModel):
         losses: That of every step from the first.
         validation: The validation loss after some of the steps.
         held_out: The digest of the data that those were measured on.
+        batches: How many of its batches, or 0 for all.
         day: The date that the chat template has written, if it writes one.
     """
 
@@ -53,6 +54,7 @@ class Progress(BaseModel):
     losses: list[float] = []
     validation: dict[int, float] = {}
     held_out: str | None = None
+    batches: int | None = None
     day: date | None = None
 
     @property
@@ -123,12 +125,16 @@ def check_ours(output: Path) -> None:
 def progress_of(job: Job) -> Progress:
     """Return where a job stands, by its latest iteration."""
     saved, held_out = resumable(job.output, job.identity, job.profile), job.data.held_out_digest()
-    is_comparable = saved and saved.held_out in (None, held_out)
+    batches = job.profile.train.validation_batches or 0
+    is_comparable = (
+        saved and saved.held_out in (None, held_out) and saved.batches in (None, batches)
+    )
     return Progress(
         identity=job.identity,
         losses=saved.losses if saved else [],
         validation=saved.validation if saved and is_comparable else {},
         held_out=held_out,
+        batches=batches,
         day=job.data.day,
     )
 

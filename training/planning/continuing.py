@@ -11,6 +11,7 @@ _UNSUPPORTED = (
     *("rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices", "lora_bias"),
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "arrow_config"),
 )
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def continued(profile: Profile) -> tuple[Profile, str | None]:
@@ -41,6 +42,8 @@ def continued(profile: Profile) -> tuple[Profile, str | None]:
     problems = [
         f"it has {name}, which is not supported" for name in _UNSUPPORTED if config.get(name)
     ]
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        problems.append(f"its init_lora_weights={start} changes the model that it adapts")
     problems += [f"it needs train.recipe={recipe}"] * (profile.train.recipe != recipe)
     problems += ["it decides lora.targets"] * bool(lora.targets)
     problems += [

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...common.errors import InputError
+from ...common.errors import MegaferryError
 from ...profiles.settings import Profile
 from ...training.data.corpus import load_tokenizer
 from ...training.data.preview import Prompt, held_out_prompts
@@ -39,8 +39,10 @@ def compare(before: Path | None, after: Path, data: Prepared | None, profile: Pr
             if before
             else _Results([None] * len(prompts), {})
         )
-    except InputError as error:
-        return Findings(warnings=[f"the models before and after were not compared: {error.cause}"])
+    except Exception as error:  # The model is trained and exported, whatever fails here.
+        cause = error.cause if isinstance(error, MegaferryError) else f"{error!r:.200}"
+        said = f"the models before and after were not compared: {cause}; eval.* sets what is asked"
+        return Findings(warnings=[said])
     most = profile.eval.answer_tokens
     answers = [
         Answer(

@@ -10,6 +10,7 @@ from ...common.atomic import write_file
 from ...common.errors import InputError
 from ...profiles.settings import Profile
 from ...training.data.cache import using_cache
+from ...training.data.vocabulary import transformers_config
 from ...training.job import Job
 from ...training.planning.inspection import prepared
 from ...training.planning.layout import micro_batch
@@ -26,6 +27,12 @@ def evaluate_loss(model: str, profile: Profile) -> dict[str, Any]:
             "the loss of DPO needs the starting model too",
             "Give the pairs as data.validation to `megaferry train`.",
         )
+    for key, given in {"lora.init": profile.lora.init, "eval.tasks": profile.eval.tasks}.items():
+        if given:
+            raise InputError(
+                f"{key} is for `megaferry train`",
+                "Leave it out. To evaluate an adapter, give the model that it is merged into.",
+            )
     profile, words, data = prepared(
         model,
         profile.changing(
@@ -33,6 +40,15 @@ def evaluate_loss(model: str, profile: Profile) -> dict[str, Any]:
             train={"add_tokens": ()},
         ),
     )
+    config = transformers_config(words.config).get_text_config()
+    if (
+        0
+        < (longest := getattr(config, "max_position_embeddings", None) or 0)
+        < profile.train.seq_len
+    ):
+        raise InputError(
+            f"train.seq_len={profile.train.seq_len} exceeds the model's {longest}", "Lower it."
+        )
     import torch
 
     from ...training.objectives.next_token import NextToken
@@ -56,7 +72,12 @@ def evaluate_loss(model: str, profile: Profile) -> dict[str, Any]:
         )
         for name, content in words.assets.items():
             write_file(job.assets / name, content)
-        loaded, objective, total, tokens = load(folder, profile), NextToken(job), 0.0, 0
+        loaded, objective, total, tokens = (
+            load(folder, profile, profile.train.context),
+            NextToken(job),
+            0.0,
+            0,
+        )
         for batch in objective.batches.once():
             fields = objective.fields(batch, slice(rows))
             loss = objective.loss(loaded(**fields), fields, rows)

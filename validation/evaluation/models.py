@@ -35,7 +35,7 @@ def as_model(model: str | Path, profile: Profile) -> Generator[Path]:
         ).run()
 
 
-def load(folder: Path, profile: Profile) -> Any:
+def load(folder: Path, profile: Profile, context: int | None = None) -> Any:
     """Return it as a `CausalLM`, on the device and in the type of `train.precision`.
 
     Raises:
@@ -58,7 +58,7 @@ def load(folder: Path, profile: Profile) -> Any:
                 f"the model takes {size(needed)} in transformers, and {size(free)} are free",
                 "Give it as data.validation to `megaferry train`, which spreads it over ranks.",
             )
-    model = CausalLM.from_pretrained(folder, balancing_loss=0).eval().to(device())
+    model = CausalLM.from_pretrained(folder, context=context, balancing_loss=0).eval().to(device())
     for weight in model.parameters():  # Not the buffers, which would round RoPE's frequencies.
         weight.data = weight.data.to(dtype)
     return model

@@ -51,9 +51,7 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
     record = Training(
         losses=[step.loss for step in trained.steps],
         validation_losses=dict(trained.saved.validation),
-        best_step=trained.result
-        if trained.job.profile.train.keep_best
-        else trained.saved.best_step,
+        best_step=trained.saved.best_step,
         restarts=trained.restarts,
         lost_steps=trained.lost_steps,
         stragglers=sorted({s.rank for report in trained.reports for s in report.stragglers}),
@@ -83,8 +81,8 @@ def _validation_warnings(trained: Trained) -> Iterator[str]:
     if losses[step] > losses[best] * _RISE:
         yield (
             f"the validation loss rose from {losses[best]:.4g} at step {best} to "
-            f"{losses[step]:.4g} at step {step}, which is exported. A run with "
-            "train.keep_best=true exports its best"
+            f"{losses[step]:.4g} at step {step}, which is exported. A run that has "
+            "train.keep_best=true from its start exports its best"
         )
 
 
@@ -127,7 +125,7 @@ def _check_steps(trained: Trained, recheck_command: str) -> Findings:
     if saved.step < (train := trained.job.profile.train).steps and saved.has_stalled(train):
         notes.append(f"stopped early, after step {saved.step} of {train.steps}")
     if train.keep_best and not cases:
-        notes.append(f"step {trained.result} has the lowest validation loss, and is exported")
+        notes.append(f"step {trained.result} is the best that was saved, and is exported")
     if trained.restarts or trained.lost_steps:
         notes.append(f"restarts: {trained.restarts}; steps done again: {trained.lost_steps}")
     return judged("train", cases, metrics, {"non_finite_losses": 0, "unfinished_ranks": 0}, notes)

@@ -120,7 +120,7 @@ class Form:
             if isinstance(row, Cells) and not all(map(is_unicode, row.values())):
                 return Unreadable(NOT_UTF8)
             given = self._renamed(row, fields)
-            sample = self._pair(given, row) if self.pairs else self._with_images(given, row)
+            sample = self._pair(given, row, fields) if self.pairs else self._with_images(given, row)
         except ValueError as error:
             return Unreadable(str(error))
         if given:
@@ -136,8 +136,8 @@ class Form:
             raise ValueError("has images beside a plain text. Write it as a chat")
         return sample
 
-    def _pair(self, given: dict[str, Any], row: dict[str, Any]) -> Sample:
-        sides = sides_of(given, self.columns, is_table=isinstance(row, Cells))
+    def _pair(self, given: dict[str, Any], row: dict[str, Any], fields: Fields) -> Sample:
+        sides = sides_of(given, self.columns, fields.unused, is_table=isinstance(row, Cells))
         chosen, rejected = (self._with_images(side, row) for side in sides)
         given.clear()
         given.update(sides[0])
