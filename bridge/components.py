@@ -43,7 +43,7 @@ LANGUAGE = Component(
     | {name: name for name in ("model.embed_tokens.", "model.layers.", "model.norm.")}
     | {"lm_head.": "lm_head.", "mtp.": "mtp."},
 )
-PREDICTS = "a multi-token-prediction layer, which is not run"
+PREDICTS = "a multi-token-prediction layer, which the model itself does not run"
 WRAPPER = Component(
     "dropped", "belongs to the multimodal wrapper, which convert.text_only drops", ["*"]
 )

@@ -132,6 +132,15 @@ class Plan:
         """The keys whose values are not copies, each with what is added to them."""
         return {move.target: move.shift for move in self.moves if move.shift}
 
+    @cached_property
+    def predicting(self) -> "Plan":
+        """The part of it that the multi-token-prediction layers make."""
+        weights = [weight for weight in self.weights if weight.depth is not None]
+        megatron = {weight.key: self.megatron[weight.key] for weight in weights}
+        moves = [move for move in self.moves if move.target in megatron]
+        hf = {move.source: self.hf[move.source] for move in moves}
+        return Plan(weights, hf, megatron, moves, {}, {})
+
     def first_key(self, key: str) -> str:
         """Return the key that an alias stands for, and any other as it is."""
         return self.aliases.get(key, key)

@@ -11,6 +11,7 @@ import sysconfig
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, cast
 
 ENGINE = "transformer_engine"
@@ -26,6 +27,14 @@ def hide_unusable() -> None:
             for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
                 del sys.modules[name]
             cast("dict[str, Any]", sys.modules)[package] = None
+    _mend_optimizers()
+
+
+def _mend_optimizers() -> None:
+    """Megatron-Core 0.21 has no Muon without a module that emerging-optimizers 0.3 calls `soap`."""
+    found, name = find_spec("emerging_optimizers"), "emerging_optimizers.legacy_soap"
+    if found and found.origin and not any(Path(found.origin).parent.glob("legacy_soap*")):
+        vars(sys.modules.setdefault(name, ModuleType(name)))["SOAP"] = None
 
 
 def has_engine() -> bool:

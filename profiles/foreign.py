@@ -12,6 +12,8 @@ _THEIRS = {
     "train.schedule": "lr_scheduler_type lr_scheduler lr_decay_style",
     "train.warmup_steps": "warmup_ratio lr_warmup_iters num_warmup_steps",
     "train.clip_grad": "max_grad_norm gradient_clipping",
+    "train.optimizer": "optim",
+    "train.mtp_weight": "mtp_loss_scaling_factor",
     "train.adam_eps": "adam_epsilon",
     "train.precision": "bf16 fp16 mixed_precision",
     "train.validate_every": "eval_steps eval_interval eval_strategy",

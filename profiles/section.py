@@ -35,6 +35,7 @@ class Needs(StrEnum):
     WSD = "train.schedule=wsd"
     DPO = "train.objective=dpo"
     DISTILL = "train.objective=distill"
+    PLAIN = "train.objective=next_token, without adapters"
     TASKS = "eval.tasks"
     FP8 = "train.precision=fp8"
     EXPERTS = "a mixture of experts"

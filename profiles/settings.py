@@ -76,6 +76,12 @@ class Profile(Section):
     restarts: Restarts = Field(default_factory=Restarts)
     megatron: dict[str, Any] = setting({}, "Fields of `TransformerConfig`.", Needs.MEGATRON)
 
+    @property
+    def shards_optimizer(self) -> bool:
+        """Whether Megatron's replicas share out the optimizer's state."""
+        given = self.parallel.distributed_optimizer
+        return not self.train.adapts and self.train.optimizer == "adamw" if given is None else given
+
     def changing(self, **sections: dict[str, Any]) -> Self:
         """Return these settings with other values in some sections."""
         own = {name: getattr(self, name).model_copy(update=to) for name, to in sections.items()}

@@ -37,7 +37,7 @@ class Parallel(Section):
         None, "Sequence parallelism. Unset: on where `tp` > 1 and the length allows.", _MEGATRON
     )
     distributed_optimizer: bool | None = setting(
-        None, "Shard the optimizer. Unset: on with replicas, except for adapters.", _MEGATRON
+        None, "Shard the optimizer. Unset: on with replicas, but for adapters and Muon.", _MEGATRON
     )
     overlap: bool | None = setting(
         None, "Overlap the replicas' traffic with computing. Unset: likewise, on GPUs.", _MEGATRON
@@ -84,6 +84,9 @@ class Train(Section):
         None, "The last steps, over which it falls. Unset: a tenth.", _EXECUTION, Needs.WSD
     )
     min_lr: NonNegativeFloat = setting(0.0, "The rate one step after the last.", Needs.DECAY)
+    optimizer: Literal["adamw", "muon"] = setting(
+        "adamw", "`muon` takes the layers' matrices, and leaves the rest to AdamW.", _MEGATRON
+    )
     adam_beta1: Fraction = setting(0.9, "AdamW's.")
     adam_beta2: Fraction = setting(0.999, "AdamW's.")
     adam_eps: PositiveFloat = setting(1e-8, "AdamW's.")
@@ -91,6 +94,9 @@ class Train(Section):
     clip_grad: NonNegativeFloat = setting(1.0, "The gradient's largest norm. 0 turns clipping off.")
     balancing_loss: NonNegativeFloat | None = setting(
         None, "The weight of the balancing loss. Unset: the model's own.", _TOKENS, Needs.EXPERTS
+    )
+    mtp_weight: NonNegativeFloat = setting(
+        0.0, "Above 0, the multi-token-prediction layers learn too.", _TOKENS, Needs.PLAIN
     )
     seed: Annotated[NonNegativeInt, Field(lt=2**31)] = setting(
         1234, "The seed of all that is random."

@@ -52,6 +52,7 @@ class Job(BaseModel):
         added_tokens: The tokens whose embeddings start afresh.
         identity: What must stay the same for a checkpoint in `output` to be this job's.
         teacher: The folder of the model or checkpoint that is distilled.
+        prediction_depths: How many multi-token-prediction layers are trained.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -67,6 +68,7 @@ class Job(BaseModel):
     added_tokens: list[int]
     identity: dict[str, Any]
     teacher: Path | None = None
+    prediction_depths: int = 0
 
     @classmethod
     def read(cls, workspace: Path) -> Self:

@@ -242,6 +242,7 @@ def _plan(
         added_tokens=words.added if words else [],
         identity=identity,
         teacher=inputs.teacher,
+        prediction_depths=inputs.prediction_depths,
     )
     return job, words
 

@@ -11,7 +11,17 @@ import torch
 from ..common.errors import Bug, EnvironmentFailure, InputError, blame, outage
 from ..common.fingerprints import Snapshot
 from .evidence import Findings, judged
-from .gates import config, coverage, finite, gradients, logits, parallel, round_trip, tokenizer
+from .gates import (
+    config,
+    coverage,
+    finite,
+    gradients,
+    logits,
+    parallel,
+    prediction,
+    round_trip,
+    tokenizer,
+)
 from .models.pretrained import ReferenceFailure
 from .provenance import circumstances, provenance
 from .subject import Subject
@@ -57,6 +67,7 @@ def verify(subject: Subject, on_gate: Callable[[str], None] | None = None) -> Fi
         "tokenizer": tokenizer.check,
         "logits": lambda subject: logits.check(subject, findings.failed_cases),
         "gradients": gradients.check,
+        **({"prediction": prediction.check} if prediction.has_layers(subject) else {}),
         "parallel": parallel.check,
     }
     for name, check in gates.items():

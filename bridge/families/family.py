@@ -22,7 +22,7 @@ class MappedConfig:
 
 @dataclass(frozen=True)
 class Prediction:
-    """How the multi-token-prediction layers are named, for exporting ones that were trained.
+    """How the multi-token-prediction layers are named.
 
     Attributes:
         prefix: What stands before the names in `Family.layer`, from `{depth}` or `{layer}`.
@@ -166,7 +166,9 @@ class Family:
         if usual == self.extra_layers:
             if type(entries[name]) is int and (problem := limits.LAYERS.problem(entries[name])):
                 return Fate(name, "refused", f"too many {problem}")
-            return Fate(name, "ignored", "multi-token-prediction layers are carried, not run")
+            return Fate(
+                name, "ignored", "multi-token-prediction layers are carried beside the model"
+            )
         if name in ignore:
             return Fate(name, "ignored", "listed in convert.ignore_fields")
         return unmapped(name, entries[name])

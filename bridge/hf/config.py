@@ -16,7 +16,7 @@ from ..families.family import Family
 from ..families.registry import family_of
 from ..families.rope import lacks_base
 from ..formats.quantized import Quantization, quantization_of
-from ..megatron.prediction import prediction_weights
+from ..megatron.prediction import layer_prefixes, prediction_weights
 from ..megatron.weights import LANGUAGE_MODEL
 from ..plan import Plan, build_plan
 from ..vision.config import QUANTIZATION, TEXT, Vision, is_wrapper, map_vision, text_model
@@ -115,6 +115,17 @@ class HFConfig:
         if self.vision:
             return whole_plan(self.vision, names, text_plan, loaded=loaded)
         return text_plan(names)
+
+    def prediction_depths(self, names: Collection[str]) -> int:
+        """Count the multi-token-prediction layers among some tensors, if this family runs them."""
+        model = self.architecture
+        if not self.family.prediction or model.dsa_indexer_topk or model.window_size:
+            return 0
+        return sum(name.endswith((".eh_proj.weight", "mtp.fc.weight")) for name in names)
+
+    def plan_with_prediction(self, names: Collection[str]) -> Plan:
+        """Plan the conversion with those layers as weights of the Megatron model."""
+        return self.plan(names, keys=layer_prefixes(self.prediction_depths(names)))
 
 
 def map_config(entries: Mapping[str, Any], options: Convert) -> HFConfig:

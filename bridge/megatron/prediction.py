@@ -1,4 +1,4 @@
-"""The multi-token-prediction layers that another trainer has saved, for their export."""
+"""The weights of multi-token-prediction layers, and their keys in a checkpoint."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -9,6 +9,11 @@ from .weights import Weight, weights_of, within_layer
 
 PREFIX = "mtp."
 _LAYER = re.compile(r"mtp\.layers\.(\d{1,2})\.(transformer_layer|mtp_model_layer)(\.layers)?\.")
+
+
+def layer_prefixes(depths: int) -> list[str]:
+    """Return how the keys of so many layers start."""
+    return [f"{PREFIX}layers.{depth}.transformer_layer." for depth in range(depths)]
 
 
 def prediction_weights(model: Architecture, keys: Collection[str]) -> Iterator[Weight]:

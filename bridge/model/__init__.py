@@ -5,6 +5,7 @@
 - `cpu`: what adapts Megatron-Core to a machine without a GPU
 - `attention` on PyTorch's kernels, and `packs`: where their samples begin
 - what Megatron-Core lacks: `layers`, `blocks`, `own_attention` and `experts`
+- its layers for the `prediction` of further tokens
 - the `tower` of a multimodal model, and how its `images` enter the text model
 - its `delta_net`, `mamba` and `sparse` attention, and the `scans` that stand in for their kernels
 """

@@ -112,6 +112,7 @@ def build_chunks(
     fused_attention: bool = False,
     on: torch.device | None = None,
     vision: Vision | None = None,
+    depths: int = 0,
     **arguments: Any,
 ) -> list[Any]:
     """Build this rank's part of a model, one chunk for each virtual stage. No weight is loaded.
@@ -124,6 +125,7 @@ def build_chunks(
             context parallelism, which their own attention lacks.
         on: Where it lives, if not on this rank's device.
         vision: Have it take images, as `images.add_vision` does.
+        depths: Give it so many layers of `prediction.add_prediction`.
         **arguments: Further arguments of `GPTModel` or `HybridModel`.
     """
     adapt_megatron()
@@ -156,9 +158,15 @@ def build_chunks(
             from .images import add_vision
 
             add_vision(chunk, vision)
+        if depths:
+            from .prediction import add_prediction
+
+            add_prediction(chunk, model, depths, fused_attention=fused_attention)
+            config.mtp_num_layers = None  # A `HybridModel` would look for them in its pattern.
         # The local norms are made in fp32, and on the CPU, whatever the config says.
         chunks.append(chunk.to(on or device(), config.params_dtype))
         keep_router_bias_wide(chunk)
+    config.mtp_num_layers = depths or config.mtp_num_layers
     return chunks
 
 

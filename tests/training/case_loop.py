@@ -10,12 +10,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megaferry.common.extensions import hide_unusable
 from megaferry.training.job import Job
 from megaferry.training.launch.process import as_rank
 from megaferry.training.rank import Trainer
 from megaferry.training.resiliency.health import RankHealth
 
 DONE = "done.json"
+
+# As in a real rank, before Megatron-Core is imported.
+hide_unusable()
 
 
 def run_cases(workspace, faults, run, reset=lambda: None):

@@ -31,6 +31,8 @@ ALL, ALONE = {"lora.targets": "all-linear"}, {"lora.save": "adapter", "train.sav
 EXPERTS, LONGER = {"lora.targets": "experts"}, {"train.context": 4096}
 TP, EP, PP = ({f"parallel.{kind}": 2} for kind in ("tp", "ep", "pp"))
 ENGINE = {"train.layers": "auto", "megatron.attention_backend": "auto"}
+#: The chats have both, so that they are read as well as predicted.
+ADDED = {"train.add_tokens": ["ab", "cd"]}
 FULL = {"train.layers": "local"}
 #: Each with its model, and the case from which it resumes.
 CASES = {
@@ -38,6 +40,11 @@ CASES = {
     "fsdp_experts": (FSDP | ALL | ALONE, "qwen3_moe"),
     "resumed": (LORA | ALL | TP | EP | {"parallel.etp": 1}, "qwen3_moe", "experts"),
     "continued": (LORA | PP | LONGER, "llama"),
+    "tokens": (LORA | ADDED | ALONE | PP, "tied"),
+    "tokens_tp": (LORA | ADDED | TP, "llama"),
+    "tokens_resumed": (LORA | ADDED | TP | {"parallel.sequence": False}, "tied", "tokens"),
+    "fsdp_tokens": (FSDP | ADDED | ALONE, "tied"),
+    "fsdp_tokens_untied": (FSDP | ADDED, "llama"),
     "fsdp_resumed": (FSDP | ALL, "qwen3_moe", "fsdp_experts"),
     "fsdp_continued": (FSDP | LONGER, "llama"),
     "ep": (LORA | EXPERTS | EP | {"parallel.recompute": "full"}, "mixtral"),
@@ -52,7 +59,7 @@ CASES = {
     "longer": (FULL | LONGER | {"parallel.cp": 2}, "qwen2"),
     "longer_windowed": (FULL | LONGER, "gemma3_text"),
 }
-QUICK = [*CASES][:4]
+QUICK = [*CASES][:5]
 
 
 def cases(chosen=lambda settings: True):
@@ -113,7 +120,12 @@ def start_of(bench, job, name):
         return transformers.AutoModelForCausalLM.from_pretrained(
             source, attn_implementation="eager", **changes
         )
-    return hf_model(source)
+    model = hf_model(source)
+    if job.added_tokens:
+        model.resize_token_embeddings(job.vocabulary, mean_resizing=False)
+        for table in (model.get_input_embeddings(), model.lm_head):
+            table.weight.data[101:] = table.weight.data[:101].mean(dim=0)
+    return model
 
 
 def exported(job, *flags):
@@ -137,9 +149,10 @@ def test_it_gives_the_losses_and_the_model_of_transformers_and_peft(bench, job, 
     if "continued" in name:
         model = peft.PeftModel.from_pretrained(model, theirs, is_trainable=True)
     elif job.profile.train.adapts:
-        model = bench.peft_model(name, CASES[name][1])
+        model = bench.peft_model(name, model)
         is_on_experts = any("experts" in n and "lora_B" in n for n, _ in model.named_parameters())
-        assert is_on_experts == (name != "dora")
+        assert is_on_experts == (name != "dora" and "tokens" not in name)
+        assert ("tokens" in name) == any("tokens_delta" in n for n, _ in model.named_parameters())
     assert apart(bench.losses(name), plain_loop(model, job, norms=norms)) < 1e-5
     found = bench.metric(name, "grad_norm")
     assert found == pytest.approx(norms[-len(found) :], rel=1e-4)
@@ -148,7 +161,7 @@ def test_it_gives_the_losses_and_the_model_of_transformers_and_peft(bench, job, 
         assert (
             gap(hf_logits(exported(job)), expected)
             < 1e-3
-            < gap(hf_logits(bench.source(CASES[name][1])), expected)
+            < gap(hf_logits(bench.source(CASES[name][1])), expected[..., :101])
         )
 
 
@@ -175,7 +188,7 @@ def test_a_checkpoint_holds_only_what_was_trained(job):
     from megaferry.bridge.formats import torch_dist
 
     keys = torch_dist.read_folder(checkpoints.iterations(job.output)[-1]).tensors
-    assert [key for key in keys if "lora_" not in key] == []
+    assert [key for key in keys if "lora_" not in key and "tokens_delta" not in key] == []
 
 
 @pytest.mark.parametrize("name", ["experts"])

@@ -24,6 +24,7 @@ from megaferry.training.data.vocabulary import Vocabulary
 from megaferry.training.events import Finished, Follower, Note, Step
 from megaferry.training.launch.launcher import Launch, launch
 from megaferry.training.run import Trained, prepare
+from predicting import save_predicting
 from tiny import SIGMOID_EXPERTS, has_experts, hf_model, save_tiny
 from tiny_vision import VISION, hf_vision_model, save_tiny_vision
 
@@ -108,6 +109,11 @@ MODELS = {
     # Every token passes every expert, so that rounding cannot send one elsewhere.
     **{f"unrouted_{name}": (name, _UNROUTED) for name in ("glm4_moe", "deepseek_v3")},
     "full_query": ("deepseek_v3", {"q_lora_rank": None}),
+    "mtp_deepseek": ("deepseek_v3", {"depths": 2}),
+    "mtp_glm": ("glm4_moe", {"depths": 1}),
+    "mtp_next": ("qwen3_next", {"depths": 1}),
+    "mtp_hybrid": ("qwen3_5_text", {"depths": 1, "tie_word_embeddings": True}),
+    "mtp_hybrid_moe": ("qwen3_5_moe_text", {"depths": 1}),
 }
 
 
@@ -128,7 +134,8 @@ class Workbench:
         if model in VISION:
             return save_tiny_vision(self.folder / "models" / model, model)
         family, changes = MODELS.get(model, (model, {}))
-        folder = save_tiny(self.folder / "models" / model, family, **changes)
+        save = save_predicting if model.startswith("mtp_") else save_tiny
+        folder = save(self.folder / "models" / model, family, **changes)
         tiny_tokenizer().save_pretrained(folder)
         return folder
 
@@ -209,7 +216,8 @@ class Workbench:
         """The model with peft's own adapters, by a case's config and from its first values."""
         config = peft.LoraConfig.from_pretrained(self.adapter(name))
         vars(config).update(inference_mode=False, **changes)
-        adapted = peft.get_peft_model(self.transformers_model(model), config)
+        model = self.transformers_model(model) if isinstance(model, str) else model
+        adapted = peft.get_peft_model(model, config)
         for path, module in adapted.base_model.model.named_modules():
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 rank, inputs = module.lora_A.default.weight.shape
@@ -232,16 +240,20 @@ def batches_of(job, pools=None):
     return Batches(pools, size=train.global_batch, length=train.seq_len, seed=train.seed)
 
 
-def summed_loss(model, batch):
-    """Run each sample of each pack on its own, so that none can attend to another."""
+def unpacked(batch):
+    """Give each sample of each pack a row of its own, so that none can attend to another."""
     inputs, labels = [], []
     for tokens, targets, positions in zip(*map(torch.from_numpy, batch[:3]), strict=True):
         starts = (positions == 0).nonzero().flatten()[1:].tolist()
         inputs += tokens.tensor_split(starts)
         labels += targets.tensor_split(starts)
     pad = torch.nn.utils.rnn.pad_sequence
-    logits = model(pad(inputs, batch_first=True), use_cache=False).logits
-    targets = pad(labels, batch_first=True, padding_value=IGNORED)
+    return pad(inputs, batch_first=True), pad(labels, batch_first=True, padding_value=IGNORED)
+
+
+def summed_loss(model, batch):
+    inputs, targets = unpacked(batch)
+    logits = model(inputs, use_cache=False).logits
     return torch.nn.functional.cross_entropy(logits.mT, targets, reduction="sum")
 
 
@@ -249,7 +261,7 @@ def mean_loss(model, batch):
     return summed_loss(model, batch) / batch.learned
 
 
-def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None):
+def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None, optimizer_of=None):
     """Train with transformers and AdamW alone, on a job's batches. Return the losses.
 
     `norms` gets those of the gradients.
@@ -265,7 +277,7 @@ def plain_loop(model, job, loss_of=mean_loss, norms=None, batches=None):
         }
         for decays, rate in ((True, train.weight_decay), (False, 0.0))
     ]
-    optimizer = torch.optim.AdamW(groups, lr=train.lr, eps=train.adam_eps)
+    optimizer = (optimizer_of or torch.optim.AdamW)(groups, lr=train.lr, eps=train.adam_eps)
     schedule = transformers.get_cosine_schedule_with_warmup(
         optimizer, train.warmup_steps, train.steps + 1
     )
@@ -293,7 +305,7 @@ def apart(ours, theirs):
 
 def unbalanced(family):
     """Settings without the balancing that transformers does not do."""
-    if not has_experts(family):
+    if not has_experts(MODELS.get(family, [family])[0]):
         return {}
     return {"train.balancing_loss": 0, "megatron.moe_router_bias_update_rate": 0}
 

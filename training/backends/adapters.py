@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
@@ -18,7 +18,7 @@ from ...bridge.formats import safetensors, torch_dist
 from ...bridge.formats.chunks import ChunkStore
 from ...bridge.formats.files import read_json
 from ...bridge.megatron import record
-from ...bridge.megatron.weights import Weight, module_of
+from ...bridge.megatron.weights import EMBEDDING, OUTPUT, Weight, module_of
 from ...bridge.plan import Move, Plan
 from ...bridge.tensors import Array
 from ...common.atomic import check_apart
@@ -31,6 +31,8 @@ from ...profiles.settings import Profile
 PREFIX = "optimizer.adapter."
 CONFIG = f"{record.FOLDER}/adapter_config.json"
 WEIGHTS, _CONFIG_FILE = "adapter_model.safetensors", "adapter_config.json"
+#: What follows a table's name in that of its added tokens' rows, and the entry that lists them.
+ROWS, TOKENS = "token_adapter.trainable_tokens_delta", "trainable_token_indices"
 _PEFT, _INNER = "base_model.model.", ".base_layer"
 
 
@@ -199,6 +201,17 @@ def peft_config(
         "fan_in_fan_out": transposed,
         "target_modules": sorted(modules),
     } | ({"target_parameters": sorted(experts)} if experts else {})
+
+
+def token_tables(plan: Plan) -> dict[str, str]:
+    """Name the modules of the embedding and of a head that is not tied, by their keys."""
+    keys = (key for key in (EMBEDDING, OUTPUT) if key in plan.megatron)
+    return {key: plan.to_megatron.sources(key)[0].removesuffix(".weight") for key in keys}
+
+
+def token_config(tables: Iterable[str], tokens: Sequence[int]) -> dict[str, Any]:
+    """Return the argument by which peft trains these tokens' rows of those modules."""
+    return {TOKENS: {name: [*tokens] for name in tables}} if tokens else {}
 
 
 def config_file(entries: dict[str, Any], base: str | None) -> bytes:

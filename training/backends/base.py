@@ -59,6 +59,7 @@ class Inputs:
         data: Its tokens. A plugin's dataset is read by the ranks.
         digests: Tell this model and this data from others, wherever their files lie.
         teacher: The files of the model that is distilled.
+        prediction_depths: How many multi-token-prediction layers are trained.
     """
 
     start: Path
@@ -68,6 +69,7 @@ class Inputs:
     data: Prepared
     digests: Mapping[str, str]
     teacher: Path | None = None
+    prediction_depths: int = 0
 
     def taught_by(self, teacher: Teacher | None) -> "Inputs":
         """Return these with a teacher, whose weights are fetched."""

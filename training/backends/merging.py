@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel
 
-from ...bridge.boxes import Box, locate, point, whole
+from ...bridge.boxes import Box, intersect, locate, point, whole
 from ...bridge.convert.exporting import find_target
 from ...bridge.formats.chunks import ChunkStore, StoredTensor
 from ...bridge.formats.files import read_header_file, read_json
@@ -21,7 +21,7 @@ from ...common.errors import InputError
 from ...profiles.settings import Convert
 from ..job import MODEL_FILES, Job
 from ..planning.digests import checkpoint_digest
-from .adapters import CONFIG, PREFIX, module_of_weight
+from .adapters import CONFIG, PREFIX, ROWS, TOKENS, module_of_weight
 
 
 class Base(BaseModel):
@@ -65,6 +65,10 @@ def with_base(iteration: Checkpoint, options: Convert) -> Checkpoint:
         )
     plan = target.config.plan(loaded=True)
     weights = base.weights(plan)
+    original = View(weights, plan.to_hf, plan.as_hf(weights.tensors))
+    plan = find_target(replace(iteration, stored=base.stored), None, options).config.plan(
+        loaded=True
+    )
     exact = {m.source for m in plan.moves if m.target in {*plan.fp32_keys, *plan.tower_keys}}
     tensors = {
         name: info if name in exact else replace(info, dtype=stated.dtype)
@@ -72,7 +76,7 @@ def with_base(iteration: Checkpoint, options: Convert) -> Checkpoint:
     }
     config = read_json(iteration.folder / CONFIG)
     merged = _Merged(
-        View(weights, plan.to_hf, tensors),
+        original,
         ChunkStore(iteration.stored),
         config,
         tensors,
@@ -108,7 +112,13 @@ class _Merged:
 
     def read_into(self, key: str, box: Box, out: Array) -> None:
         shape = self.tensors[key].shape
-        if self._key(key, "lora_A.weight") not in self.adapters.tensors or len(shape) == 1:
+        if tokens := self.config.get(TOKENS, {}).get(key.removesuffix(".weight")):
+            if known := intersect(box, whole(self.base.tensors[key].shape)):
+                self.base.read_into(key, known, out[locate(known, box)])
+            for token, row in zip(tokens, read(self.adapters, self._key(key, ROWS)), strict=True):
+                if token in box[0]:
+                    out[token - box[0].start] = row[box[1].start : box[1].stop]
+        elif self._key(key, "lora_A.weight") not in self.adapters.tensors or len(shape) == 1:
             self.base.read_into(key, box, out)
         elif len(shape) == 2:
             out[...] = _matrix(self, key, None)[locate(box, whole(shape))]

@@ -87,6 +87,14 @@ class Batch(NamedTuple):
         images = [i._replace(row=i.row - chosen.start) for i in self.images if i.row in chosen]
         return Batch(self.inputs[rows], self.labels[rows], self.positions[rows], images)
 
+    def ahead(self, depths: int) -> Array:
+        """Return `[depths, 2, sequences, length]`: inputs and labels further on in each sample."""
+        both, found = np.stack([self.inputs, self.labels]), list[Array]()
+        for depth in range(1, depths + 1):
+            inside = np.roll(self.positions, -depth, axis=-1) == self.positions + depth
+            found.append(np.where(inside, np.roll(both, -depth, axis=-1), [[[0]], [[IGNORED]]]))
+        return np.stack(found)
+
     @property
     def learned(self) -> int:
         """How many tokens count in the loss."""

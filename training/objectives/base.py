@@ -35,11 +35,13 @@ class TokenLosses(NamedTuple):
         losses: The negative log-probability of each label, in the shape of the labels.
         balancing: The experts' weighted balancing loss, unless the model minimizes it by itself.
         divergences: For a model that was given a `teacher`, each counted token's from that.
+        further: For a model that was given the tokens `ahead`, `losses` for each depth.
     """
 
     losses: Tensor
     balancing: Tensor | None = None
     divergences: Tensor | None = None
+    further: Tensor | None = None
 
 
 class Loss(NamedTuple):
@@ -100,6 +102,10 @@ class Objective[B](ABC):
 
     def fetch(self, batch: B, parts: Iterable[slice]) -> None:  # noqa: B027
         """Begin to read what `fields` will need for some rows, beside whatever runs now."""
+
+    def of_batch(self, batch: B) -> Mapping[str, Any]:
+        """Return the fields of `loss` that follow from a whole global batch."""
+        return {}
 
     def count(self, batch: B) -> int | None:
         """Count a global batch's items, if that needs no model. A pipeline has to know first."""

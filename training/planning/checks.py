@@ -98,6 +98,20 @@ def check_stages(config: HFConfig, profile: Profile) -> None:
         )
 
 
+def trained_depths(profile: Profile, present: int, *, has_images: bool = False) -> int:
+    """Return how many multi-token-prediction layers are trained, of a model that has so many."""
+    if not profile.train.mtp_weight:
+        return 0
+    if has_images:
+        raise InputError("train.mtp_weight is for data without images", "Leave it out.")
+    if not present or profile.train.init == "random":
+        raise InputError(
+            "train.mtp_weight needs the weights of multi-token-prediction layers that run here",
+            "Leave it out. docs/fine-tuning.md lists the families that have them.",
+        )
+    return present
+
+
 def for_teacher(profile: Profile) -> Profile:
     """Return the settings without those that describe the student."""
     stages = dict.fromkeys(("first_stage_layers", "last_stage_layers"))
@@ -141,6 +155,12 @@ def _recipe_problems(model: Architecture, profile: Profile, layout: Layout) -> I
         yield f"train.seq_len={train.seq_len} exceeds the model's {longest}; see train.context"
     if train.adapts and profile.parallel.overlap:
         yield "parallel.overlap has no effect on adapters, whose gradients are small"
+    if profile.parallel.distributed_optimizer and train.optimizer == "muon":
+        yield "parallel.distributed_optimizer would cut the matrices that Muon needs whole"
+    if profile.parallel.distributed_optimizer and train.adapts and train.add_tokens:
+        yield "parallel.distributed_optimizer is not for adapters with train.add_tokens"
+    if train.optimizer == "muon" and not find_spec("emerging_optimizers"):
+        yield "train.optimizer=muon needs emerging-optimizers, which the extra `muon` installs"
 
 
 def _task_problems(settings: Eval) -> Iterator[str]:
@@ -156,8 +176,10 @@ def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) 
     yield from data_problems(profile)
     if train.min_lr > train.lr:
         yield f"train.min_lr={train.min_lr} exceeds train.lr={train.lr}"
-    if train.adapts and (train.add_tokens or train.init == "random"):
-        yield f"train.recipe={train.recipe} would freeze new embeddings or random weights"
+    if train.adapts and train.init == "random":
+        yield f"train.recipe={train.recipe} would freeze random weights"
+    if train.add_tokens and profile.lora.init:
+        yield "lora.init has no embeddings for train.add_tokens"
     if train.recipe == "dora" and profile.lora.dropout:
         yield "lora.dropout is supported for train.recipe=lora alone"
     if train.objective == "distill" and not profile.distill.teacher:
@@ -177,6 +199,7 @@ def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) 
         Needs.WSD: train.schedule == "wsd",
         Needs.DPO: train.objective == "dpo",
         Needs.DISTILL: train.objective == "distill",
+        Needs.PLAIN: train.objective == "next_token" and not train.adapts,
         Needs.TASKS: profile.eval.tasks,
         Needs.FP8: train.precision == "fp8",
         Needs.VALIDATION: data.validation or data.validation_fraction,

@@ -55,7 +55,7 @@ def memory_per_rank(model: Architecture, profile: Profile, layout: Layout, micro
     if not train.adapts:
         held *= 2 if train.objective == "dpo" else 1  # The starting model.
         # fp32 gradients, then Adam's two moments and the master weights of bf16.
-        shared = profile.parallel.distributed_optimizer is not False
+        shared = profile.shards_optimizer
         own = (dense + routed * layout.ep * expert_tp(model, layout) / layout.tp) / replicas
         states = own if shared else dense + routed
         held += 4 * (dense + routed) + (8 if size == 4 else 12) * states

@@ -26,6 +26,7 @@ _DERIVED = {
     "sequence_parallel": "parallel.sequence",
     "num_layers_in_first_pipeline_stage": "parallel.first_stage_layers",
     "num_layers_in_last_pipeline_stage": "parallel.last_stage_layers",
+    **dict.fromkeys(("mtp_num_layers", "mtp_loss_scaling_factor"), "train.mtp_weight"),
     "transformer_impl": "train.layers",
     "fp8_recipe": "train.fp8_recipe",
     **dict.fromkeys(("bf16", "fp16", "fp8", "params_dtype", "pipeline_dtype"), "train.precision"),
@@ -33,7 +34,6 @@ _DERIVED = {
 }
 _UNSUPPORTED = {
     "calculate_per_token_loss": "the loss is always the mean over the global batch's tokens",
-    "mtp_num_layers": "multi-token-prediction layers are carried, not trained",
 }
 
 

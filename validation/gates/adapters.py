@@ -13,6 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from ...bridge.convert.exporting import find_target
 from ...bridge.megatron.checkpoint import Checkpoint
 from ...bridge.model.live import to_torch
 from ...bridge.plan import View
@@ -69,11 +70,12 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
     """Merge one linear at a time, so that no model is held. Yield each error over its limit."""
     source = subject.source
     # An adapter names modules, and some files name or fuse their weights otherwise.
-    plan, weights = source.config.plan(loaded=True), base.weights(source.plan)
-    original, merged = (
-        View(store, plan.to_hf, plan.as_hf(store.tensors))
-        for store in (weights, source.plan.as_megatron(source.store))
-    )
+    plan, exported = source.config.plan(loaded=True), source.plan.as_megatron(source.store)
+    merged = View(exported, plan.to_hf, plan.as_hf(exported.tensors))
+    # It has fewer rows, if tokens were added.
+    before = find_target(base, None, subject.profile.convert).config.plan(loaded=True)
+    weights = base.weights(before)
+    original = View(weights, before.to_hf, before.as_hf(weights.tensors))
     config, trusted = config_of(subject, source.location.folder), runs_own_code(subject)
     with torch.device("meta"):
         hollow = auto_class(subject, config).from_config(
@@ -99,11 +101,17 @@ def _errors(subject: Subject, adapter: Path, base: Checkpoint) -> Iterator[tuple
         for name, module in model.base_model.model.named_modules()
         if isinstance(module, peft.tuners.lora.LoraLayer)
     }
+    layers |= {
+        f"{name}.weight": module.token_adapter
+        for name, module in model.base_model.model.named_modules()
+        if isinstance(module, peft.utils.other.TrainableTokensWrapper)
+    }
     for name in plan.hf:
         found = to_torch(read(merged, name))
         expected = to_torch(read(original, name)).float()
         if layer := layers.get(name):
-            expected = _merged(layer, expected)
+            added = expected.new_zeros(len(found) - len(expected), *expected.shape[1:])
+            expected = _merged(layer, torch.cat([expected, added]))
         # bf16 training rounds, even where the export is then widened.
         trained = getattr(torch, subject.profile.train.dtype)
         rounding = max(torch.finfo(kind).eps * _ROUNDINGS[kind] for kind in (trained, found.dtype))

@@ -71,7 +71,10 @@ def check_export(
 
 def _reloaded(job: Job, exported: Path) -> nn.Module:
     if not job.profile.model.model_id:
-        return CausalLM.from_pretrained(exported)
+        (loaded := CausalLM.from_pretrained(exported)).add_predictors(
+            exported, job.prediction_depths
+        )
+        return loaded
     model = model_of(job)
     unwrapped(model).load_state_dict(torch.load(exported / WEIGHTS, weights_only=True))
     return model
@@ -83,5 +86,7 @@ def _with_adapter(job: Job, adapter: Path) -> nn.Module:
     model = CausalLM.from_pretrained(
         job.checkpoint, text_only=is_text_only(job), context=job.profile.train.context
     )
+    if job.added_tokens:
+        model.add_tokens(job.added_tokens, job.vocabulary)
     model.model = cast("Any", peft.PeftModel).from_pretrained(model.model, adapter)
     return model

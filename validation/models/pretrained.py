@@ -49,13 +49,14 @@ def stand_in(subject: Subject) -> str | None:
     return None if runs_own_code(subject) or config.vision else config.family.runs_as
 
 
-def config_of(subject: Subject, folder: Path) -> Any:
+def config_of(subject: Subject, folder: Path, *, own_code: bool = True) -> Any:
     """Return transformers' config of the source, or of a copy of it."""
-    if (kind := stand_in(subject)) and not subject.source.config.text_only:
+    config, is_trusted = subject.source.config, own_code and runs_own_code(subject)
+    if (kind := config.family.runs_as) and not (is_trusted or config.vision or config.text_only):
         return transformers.AutoConfig.for_model(
             **read_json(folder / hub.CONFIG) | {"model_type": kind}
         )
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code(subject))
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_trusted)
 
 
 def load(subject: Subject, dtype: torch.dtype, scratch: Path) -> Any:

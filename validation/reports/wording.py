@@ -16,6 +16,7 @@ QUESTIONS = {
     "tokenizer": "Are ids, chat template and stop tokens the same?",
     "logits": "Does Megatron-Core compute what transformers does?",
     "gradients": "Does it learn the same way?",
+    "prediction": "Do the multi-token-prediction layers compute the same?",
     "parallel": "Is it the same at the layout you will train at?",
     "train": "Did every rank finish, with finite losses?",
     "stragglers": "Does any rank hold the others up?",

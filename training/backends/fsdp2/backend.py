@@ -16,7 +16,7 @@ from ...data.sources import Prepared, prepare_data
 from ...data.vocabulary import Vocabulary
 from ...faults import ConfigFault
 from ...job import DATA, DATASET_FILES, MODEL, MODEL_FILES, PLUGIN_CODE, Job
-from ...planning.checks import common_problems, with_seq_len
+from ...planning.checks import common_problems, trained_depths, with_seq_len
 from ...planning.digests import known_by
 from ...planning.layout import gpus_per_node, micro_batch
 from ...planning.schedule import with_steps
@@ -45,7 +45,8 @@ class Fsdp2(Backend):
             raise InputError(f"{model} has no weights", "train.init=random starts from its config.")
         hub.download(location, weights=False)
         profile, _, _, data, teacher = _causal_job(location.folder, profile)
-        folder = location.folder
+        if hub.has_weights(folder := location.folder):
+            _depths(folder, profile, data)
         seen = Snapshot.of({*_model_files(folder, profile), *hub.text_assets(folder)})
         former = location.revision or stamp(filter(Path.is_file, folder.iterdir()))
         digests = (data.digest(), data.held_out_digest(), *([teacher.digest] if teacher else []))
@@ -83,7 +84,8 @@ class Fsdp2(Backend):
         profile, layout, words, data, teacher = _causal_job(start, profile)
         read = _model_files(start, profile)
         digests = {DATA: data.digest(), MODEL: sampled_digest(read), MODEL_FILES: digest(read)}
-        return Inputs(start, profile, layout, words, data, digests).taught_by(teacher)
+        depths = _depths(start, profile, data)
+        return Inputs(start, profile, layout, words, data, digests, None, depths).taught_by(teacher)
 
     @override
     def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
@@ -150,6 +152,16 @@ def _causal_job(
             raise _needs_a_model(teacher.source)
         _causal_config(teacher.source.folder)
     return with_steps(profile, data), layout, words, data, teacher
+
+
+def _depths(folder: Path, profile: Profile, data: Prepared) -> int:
+    if not profile.train.mtp_weight:
+        return 0
+    from .prediction import count_depths, names_beside
+
+    layers = getattr(_causal_config(folder).get_text_config(), "num_hidden_layers", 0)
+    present = count_depths(names_beside(folder, layers))
+    return trained_depths(profile, present, has_images=data.has_images)
 
 
 def _needs_a_model(checkpoint: object) -> InputError:

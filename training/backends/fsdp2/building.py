@@ -28,7 +28,8 @@ def model_of(job: Job) -> nn.Module:
         model.add_tokens(job.added_tokens, job.vocabulary)
     model.freeze(train, has_images=job.data.trains_on_images)
     if train.adapts:
-        model.add_adapters(job.profile)
+        model.add_adapters(job.profile, job.added_tokens)
+    model.add_predictors(job.checkpoint, job.prediction_depths)
     if train.objective == "distill":
         check_head(model.model, "student")
     return model.train()

@@ -3,7 +3,7 @@
 # transformers is loosely typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self, cast
@@ -32,6 +32,7 @@ from ...planning.costs import training_flops
 from ...plugins.contracts import Wrapper
 from ..freezing import frozen_names
 from .heads import head_of, hidden_states
+from .prediction import Predictor, tensors_beside
 
 _REMEDY = "Check that config.json and the weights belong together, and are complete."
 
@@ -58,6 +59,7 @@ class CausalLM(Wrapper):
         self.teaches = False
         #: The arguments of peft's config, once it has adapters.
         self.adapter_config: dict[str, Any] = {}
+        self.predictors = nn.ModuleList()
 
     @classmethod
     def from_pretrained(
@@ -99,11 +101,17 @@ class CausalLM(Wrapper):
         for table in (model.get_input_embeddings(), model.get_output_embeddings()):
             table.weight[added] = table.weight[known].mean(dim=0)
 
-    def add_adapters(self, profile: Profile) -> None:
-        """Freeze the model, and give it adapters to train."""
+    def add_predictors(self, folder: Path, depths: int) -> None:
+        """Load so many multi-token-prediction layers from a model's files."""
+        config = cast("Any", self.model).config.get_text_config()
+        tensors = tensors_beside(folder, config.num_hidden_layers) if depths else {}
+        self.predictors.extend(Predictor(config, tensors, depth) for depth in range(depths))
+
+    def add_adapters(self, profile: Profile, tokens: Sequence[int] = ()) -> None:
+        """Freeze the model, and give it adapters to train, also for these tokens' embeddings."""
         from .lora import with_adapters
 
-        self.model, self.adapter_config = with_adapters(self.model, profile)
+        self.model, self.adapter_config = with_adapters(self.model, profile, tokens)
 
     def flops_per_token(self, train: Train) -> float:
         """Count the operations of training on one token."""
@@ -127,41 +135,55 @@ class CausalLM(Wrapper):
         positions: Tensor,
         images: Mapping[str, Tensor] | None = None,
         teacher: Teacher | None = None,
+        ahead: Tensor | None = None,
     ) -> TokenLosses:
         """Return the loss of each label. `images` is what the processor makes of those alone.
 
         Once it `teaches`, the losses are its last hidden states.
         """
         options: dict[str, Any] = {"output_router_logits": True} if self._balancing else {}
-        real, packed = None, labels
-        if self._takes_packs and not images:
+        is_packed = self._takes_packs and not images
+        starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
+
+        def rows(packs: Tensor, padding: int = 0) -> Tensor:
+            samples = [*packs.flatten().tensor_split(starts)]
+            return packs if is_packed else pad_sequence(samples, True, padding)
+
+        inputs, real = rows(inputs), None if is_packed else rows(positions >= 0).flatten()
+
+        def losses_of(logits: Tensor, labels: Tensor) -> Tensor:
+            targets = rows(labels, IGNORED).flatten()
+            losses = cross_entropy(logits.flatten(end_dim=1).float(), targets, reduction="none")
+            # FSDP2 warns of an output that is a view.
+            return (losses if real is None else losses[real]).view_as(positions).clone()
+
+        if is_packed:
             options["position_ids"] = positions
-        else:
-            starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
-            inputs, labels, real = (
-                pad_sequence(list(packs.flatten().tensor_split(starts)), True, padding)
-                for packs, padding in ((inputs, 0), (labels, IGNORED), (positions >= 0, 0))
-            )
         if images:
             options |= _beside(inputs, images, self.model)
-        with hidden_states(self.model) if teacher or self.teaches else nullcontext() as kept:
+        needs_hidden = teacher or self.teaches or self.predictors
+        with hidden_states(self.model) if needs_hidden else nullcontext() as kept:
             result = self.model(input_ids=inputs, use_cache=False, **options)
         # Llama 4's config has the weight of a loss that its model does not compute.
         unweighted = getattr(result, "aux_loss", None) if self._balancing else None
         if self._must_balance and unweighted is None:
             raise _no_balancing()
         balancing = None if unweighted is None else self._balancing * unweighted
-        if kept:
-            hidden = kept[0] if real is None else kept[0][real.flatten()]
-            if not teacher:
-                return TokenLosses(hidden.clone())
-            losses, divergences = distilled(hidden, head_of(self.model), teacher, packed)
-            return TokenLosses(losses, balancing, divergences)
-        logits = result.logits.flatten(end_dim=1).float()
-        losses = cross_entropy(logits, labels.flatten(), reduction="none")
-        losses = losses if real is None else losses[real.flatten()]
-        # FSDP2 warns of an output that is a view.
-        return TokenLosses(losses.view_as(positions).clone(), balancing)
+        if not kept:
+            return TokenLosses(losses_of(result.logits, labels), balancing)
+        head = head_of(self.model)
+        if ahead is not None:
+            states = [kept[0].view(*inputs.shape, -1)]
+            for predictor, tokens in zip(self.predictors, ahead[:, 0], strict=True):
+                embedded = cast("Any", self.model).get_input_embeddings()(rows(tokens))
+                states.append(predictor(states[-1], embedded, options.get("position_ids")))
+            first, *further = map(losses_of, map(head.logits, states), [labels, *ahead[:, 1]])
+            return TokenLosses(first, balancing, further=torch.stack(further))
+        hidden = kept[0] if real is None else kept[0][real]
+        if not teacher:
+            return TokenLosses(hidden.clone())
+        losses, divergences = distilled(hidden, head, teacher, labels)
+        return TokenLosses(losses, balancing, divergences)
 
 
 def _no_balancing() -> ModelFault:

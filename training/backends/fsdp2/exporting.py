@@ -18,6 +18,7 @@ from ...job import Job
 from ...plugins.contracts import unwrapped
 from .building import model_of
 from .causal import components_of
+from .prediction import tensors_beside
 from .saving import adapters_of, read_into
 
 WEIGHTS = "model.pt"
@@ -44,10 +45,12 @@ def export_dtype(job: Job) -> torch.dtype:
 
 def export(job: Job, iteration: Path, destination: Path) -> None:
     """Write an iteration's model. The folder appears only when it is complete."""
-    model: Any = unwrapped(gathered(job, iteration))
+    whole: Any = gathered(job, iteration)
+    model: Any = unwrapped(whole)
     is_exact = not (job.profile.model.model_id or job.profile.convert.dtype)
     components = components_of(model) if is_exact else {}
-    for name, parameter in model.named_parameters():
+    further = getattr(whole, "predictors", nn.Module()).named_parameters()
+    for name, parameter in (*model.named_parameters(), *further):
         narrow = parameter.data.to(export_dtype(job))
         is_kept = components.get(name, "language") != "language" and not parameter.requires_grad
         # A tower that was not trained is not rounded either.
@@ -61,8 +64,18 @@ def export(job: Job, iteration: Path, destination: Path) -> None:
         if job.profile.model.model_id:
             torch.save(model.state_dict(), staging.output / WEIGHTS)
         else:
-            model.save_pretrained(staging.output, max_shard_size=job.profile.convert.shard_size)
+            state, size = model.state_dict() | _beside(job, whole), job.profile.convert.shard_size
+            model.save_pretrained(staging.output, state_dict=state, max_shard_size=size)
             for name, content in job.read_assets().items():
                 if name != hub.CONFIG:
                     write_file(staging.output / name, content)
         staging.publish()
+
+
+def _beside(job: Job, whole: Any) -> dict[str, torch.Tensor]:
+    """Return the multi-token-prediction layers, trained or not, which transformers would drop."""
+    layers = getattr(whole.model.config.get_text_config(), "num_hidden_layers", None)
+    if layers is None or job.profile.train.init == "random":
+        return {}
+    trained = (pair for each in whole.predictors for pair in each.published(whole.model))
+    return tensors_beside(job.checkpoint, layers) | dict(trained)

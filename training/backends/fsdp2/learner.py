@@ -3,7 +3,7 @@
 # torch.distributed is loosely typed.
 # pyright: reportUnknownMemberType=false
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, override
@@ -45,11 +45,12 @@ class Fsdp2Learner(Learner):
     @override
     def differentiate(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
         totals, parts = Totals(self.objective), list(self._own_rows())
+        whole = self.objective.of_batch(batch)
         for rows in parts:
             self.model.set_requires_all_reduce(rows is parts[-1])
             fields = self.objective.fields(batch, rows)
             seed_forward(self.job, step, rows)
-            totals.add(loss := self._forward(fields, self.job.micro_batch))
+            totals.add(loss := self._forward(fields, self.job.micro_batch, whole))
             (loss.total + loss.penalty).backward()
         mean, metrics, count = totals.over_ranks()
         # Only now is it known by how many items to divide. FSDP2 has divided by the ranks.
@@ -66,10 +67,12 @@ class Fsdp2Learner(Learner):
 
     @override
     def _score(self, batch: Any, totals: Totals) -> None:
+        whole = self.objective.of_batch(batch)
         for rows in self._own_rows():
             count = len(range(self.objective.rows(batch))[rows])
             # A rank with no rows left must still gather the weights with the others.
-            loss = self._forward(self.objective.fields(batch, rows if count else slice(1)), count)
+            fields = self.objective.fields(batch, rows if count else slice(1))
+            loss = self._forward(fields, count, whole)
             if count:
                 totals.add(loss)
 
@@ -93,10 +96,11 @@ class Fsdp2Learner(Learner):
         for first in range(dist.get_rank() * share, (dist.get_rank() + 1) * share, size):
             yield slice(first, first + size)
 
-    def _forward(self, fields: Any, rows: int) -> Loss:
+    def _forward(self, fields: Any, rows: int, whole: Mapping[str, Any]) -> Loss:
         check_fields(self.model, fields)
         arguments, more = self._reference(fields) if self._reference else ({}, {})
-        return self.objective.loss(self.model(**fields, **arguments), {**fields, **more}, rows)
+        output = self.model(**fields, **arguments)
+        return self.objective.loss(output, {**fields, **whole, **more}, rows)
 
     @override
     @contextmanager
@@ -122,8 +126,8 @@ def seed_forward(job: Job, step: int, rows: slice) -> None:
 
 def first_loss(job: Job, objective: Objective[Any], model: Any, rows: int) -> float:
     """Return a model's loss on the first rows of the first step, as an iteration records it."""
-    fields = objective.fields(objective.batches.at(1), slice(rows))
+    fields = objective.fields(batch := objective.batches.at(1), slice(rows))
     seed_all(job.profile.train.seed)
     # What needs a second model is not the trained one's to compute.
     loss = cross_entropy_of if objective.reference else partial(objective.loss, rows=rows)
-    return loss(model(**fields), fields).mean
+    return loss(model(**fields), {**fields, **objective.of_batch(batch)}).mean

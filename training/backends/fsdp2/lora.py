@@ -3,7 +3,7 @@
 # peft and transformers are loosely typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +13,22 @@ from transformers.pytorch_utils import Conv1D
 from ....bridge.boxes import whole
 from ....profiles.settings import Profile
 from ...faults import ModelFault, blaming
-from ..adapters import PREFIX, choose, first_values, initial_a, peft_config
+from ..adapters import (
+    PREFIX,
+    ROWS,
+    TOKENS,
+    choose,
+    first_values,
+    initial_a,
+    peft_config,
+    token_config,
+)
 from .causal import components_of, vision_of
 
 
-def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
+def with_adapters(
+    model: Any, profile: Profile, tokens: Sequence[int] = ()
+) -> tuple[Any, dict[str, Any]]:
     """Freeze a model and adapt it, as the Megatron backend would. Also return peft's config."""
     import peft
 
@@ -28,6 +39,9 @@ def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
         if not name.endswith(".base_layer")
     )
     entries = peft_config(names, profile, transposed=transposed, exact=bool(vision_of(model)))
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+    entries |= token_config((name for name, m in model.named_modules() if m in tables), tokens)
     with blaming(ModelFault, "adding adapters with peft", "Name other linears in lora.targets."):
         adapted = peft.get_peft_model(model, peft.LoraConfig(**entries))
     for name in names.values():
@@ -36,7 +50,7 @@ def with_adapters(model: Any, profile: Profile) -> tuple[Any, dict[str, Any]]:
         down.data.copy_(torch.from_numpy(drawn))
     if profile.lora.init:
         first = first_values(profile.lora.init)
-        for key, tensor in by_peft_name(model.state_dict()).items():
+        for key, tensor in by_peft_name(model.state_dict(), entries).items():
             first.read_into(key, whole(tensor.shape), tensor.numpy())
     return adapted, entries
 
@@ -67,11 +81,13 @@ def _chosen(model: Any, profile: Profile) -> dict[str, str]:
     return choose({name: shapes[name] for name in weights if name in shapes}, profile)
 
 
-def by_peft_name(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def by_peft_name(state: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
     """Pick the adapters out of a state dict, under the keys that an iteration gives them."""
     found: dict[str, Tensor] = {}
     for key, tensor in state.items():
         name = key.removeprefix("model.base_model.model.").removesuffix(".default.weight")
         if ".lora_" in name:
             found[PREFIX + name + ("" if "magnitude" in name else ".weight")] = tensor
+        elif name.removesuffix(f".{ROWS}.default") in config.get(TOKENS, ()):
+            found[PREFIX + name.removesuffix(".default")] = tensor
     return found

@@ -30,6 +30,7 @@ from ....common.errors import outage
 from ....common.owned import note_checksum
 from ...job import Job
 from .. import checkpoints
+from ..adapters import ROWS
 from ..checkpoints import Progress
 
 SAVED_LOSS = f"{record.FOLDER}/witness.json"
@@ -77,7 +78,7 @@ class Saver:
         if job.profile.train.adapts:
             from .lora import by_peft_name
 
-            state |= by_peft_name(state["model"])
+            state |= by_peft_name(state["model"], cast("Any", self._model).adapter_config)
         save: Any = dcp.async_save if job.profile.train.background_save else dcp.save
         folder = checkpoints.unfinished(job, progress.step)
         with _reporting(job.output):
@@ -104,7 +105,7 @@ class Saver:
 
 def adapters_of(state: dict[str, Any]) -> dict[str, Any]:
     """Return what is trained of a model with adapters. The rest is in the model's own files."""
-    return {name: tensor for name, tensor in state.items() if ".lora_" in name}
+    return {name: tensor for name, tensor in state.items() if ".lora_" in name or ROWS in name}
 
 
 class _Writer(dcp.FileSystemWriter):

@@ -1,5 +1,6 @@
 """Check a Megatron-Core job and lay it out, before any rank starts."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, override
 
@@ -18,6 +19,7 @@ from ...planning.checks import (
     check_stages,
     check_teacher,
     check_training,
+    trained_depths,
     trained_model,
     with_defaults,
 )
@@ -29,6 +31,7 @@ from ...planning.teacher import Teacher, find_teacher
 from ..adapters import adapted_modules
 from ..base import Backend, Inputs, Start, required
 from ..freezing import frozen_sources
+from .prediction import first_weights
 
 if TYPE_CHECKING:
     from ...objectives.base import Objective
@@ -79,8 +82,11 @@ class Megatron(Backend):
         own = data.path or data.validation or profile.train.add_tokens or lora
         is_plain = profile.train.objective == "next_token" and not profile.train.epochs
         tokens, digests = None, ()
-        if own or profile.train.freeze or data.image_options or not is_plain:
+        is_plain &= not (profile.train.freeze or profile.train.mtp_weight or data.image_options)
+        if own or not is_plain:
             _, tokens, teacher = _tokens(target, profile)
+            if target.names or is_random:
+                _depths(target, profile, tokens)
             profile, taught = with_steps(profile, tokens), [teacher.digest] if teacher else []
             digests = (tokens.digest(), tokens.held_out_digest(), *taught)
         formerly = starts[1], tokens.digest() if tokens else ()
@@ -98,7 +104,10 @@ class Megatron(Backend):
         digests = {DATA: data.digest(), MODEL: weights_digest(opened, target.config.plan())}
         digests[MODEL_FILES] = checkpoint_digest(opened, target)
         inputs = Inputs(opened.folder, with_steps(profile, data), layout, words, data, digests)
-        return inputs.taught_by(teacher)
+        depths = _depths(target, profile, data)
+        if depths:
+            first_weights(target.config.plan_with_prediction(target.names), opened.carried)
+        return replace(inputs, prediction_depths=depths).taught_by(teacher)
 
     @override
     def learner(self, job: Job, objective: "Objective[Any]", steps_done: int) -> "Learner":
@@ -135,6 +144,11 @@ def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared, Tea
         layout = choose_layout(target.config.architecture, profile)
         check_teacher(teacher.config(profile).architecture, profile, layout)
     return words, data, teacher
+
+
+def _depths(target: Target, profile: Profile, data: Prepared) -> int:
+    present = target.config.prediction_depths(target.names)
+    return trained_depths(profile, present, has_images=data.has_images)
 
 
 def _would_discard(checkpoint: Path) -> InputError:

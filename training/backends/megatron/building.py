@@ -51,7 +51,13 @@ def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> 
     try:
         config = transformer_config(model, getattr(torch, profile.train.dtype), settings)
         its_attention = engine and _chooses_engine_attention(model, config, job, vision)
-        chunks = build_chunks(model, config, fused_attention=not its_attention, vision=vision)
+        chunks = build_chunks(
+            model,
+            config,
+            fused_attention=not its_attention,
+            vision=vision,
+            depths=job.prediction_depths,
+        )
     except (AssertionError, ImportError, TypeError, ValueError, NotImplementedError) as error:
         raise InputError(
             f"Megatron-Core refuses these settings: {error}",

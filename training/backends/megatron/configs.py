@@ -81,7 +81,8 @@ def ddp_config(profile: Profile, layout: Layout) -> DistributedDataParallelConfi
     """Shard the optimizer among replicas, and on GPUs hide their traffic, unless told otherwise."""
     parallel = profile.parallel
     pays = layout.dp * layout.cp > 1 and not profile.train.adapts
-    sharded = pays if parallel.distributed_optimizer is None else parallel.distributed_optimizer
+    sharded = layout.dp * layout.cp > 1 and profile.shards_optimizer
+    sharded |= bool(parallel.distributed_optimizer)
     overlap = pays and torch.cuda.is_available() if parallel.overlap is None else parallel.overlap
     return DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
@@ -92,8 +93,13 @@ def ddp_config(profile: Profile, layout: Layout) -> DistributedDataParallelConfi
 
 
 def optimizer_config(train: Train, ddp: DistributedDataParallelConfig) -> OptimizerConfig:
-    """Return AdamW's settings. Weights in bf16 get master weights in fp32."""
+    """Return the optimizer's settings. Weights in bf16 get master weights in fp32."""
     return OptimizerConfig(
+        optimizer="muon" if train.optimizer == "muon" else "adam",
+        muon_nesterov=True,
+        # Its updates are then as large as AdamW's, so that one rate serves both.
+        muon_extra_scale_factor=0.2,
+        muon_fp32_matmul_prec="highest" if train.precision == "fp32" else "medium",
         lr=train.lr,
         min_lr=train.min_lr,
         adam_beta1=train.adam_beta1,

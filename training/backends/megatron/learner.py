@@ -44,10 +44,12 @@ from .expert_lora import ExpertAdapter
 from .freezing import freeze, unchanged
 from .lora import Adapter, add_adapters
 from .microbatches import MicroBatch, micro_batches, own_rows
+from .prediction import PREDICTION, first_weights
 from .reference import Reference, Teaching, frozen, run_pipeline
 from .saving import Saver, publish
 from .shards import Shard, Slice, fill, parts_to_write, shards_of
 from .state import OptimizerState, saved_state, start_added_tokens
+from .token_lora import TokenAdapter, adapt_tokens
 
 
 class MegatronLearner(Learner):
@@ -71,14 +73,19 @@ class MegatronLearner(Learner):
         )
         self._plan = hf_config.plan(loaded=True)
         self._model = replace(trained_model(hf_config, profile), vocab_size=job.vocabulary)
-        self._saved_plan = replace(hf_config, model=self._model).plan()
+        grown = replace(hf_config, model=self._model)
+        self._saved_plan = (
+            grown.plan_with_prediction(dict.fromkeys(target.names))
+            if job.prediction_depths
+            else grown.plan()
+        )
         self.flops_per_token = flops_per_token(self._model, profile)
 
         self._built = build_model(self._model, job, hf_config.vision if sees else None)
         self._images = Loader(job.assets) if sees else None
         config, self.chunks = self._built.config, self._built.chunks
         wrapped = [Float16Module(config, chunk) if config.bf16 else chunk for chunk in self.chunks]
-        self._adapters: list[Adapter | ExpertAdapter] = []
+        self._adapters: list[Adapter | ExpertAdapter | TokenAdapter] = []
         self._first: FirstValues | None = None
         resumed = open_checkpoint(job.output, steps_done) if steps_done else None
         saved = resumed and saved_state(resumed, self._saved_plan)
@@ -87,7 +94,6 @@ class MegatronLearner(Learner):
         self._partly_frozen: list[Shard] = []
         learns = job.data.trains_on_images
         if (profile.train.freeze or sees != learns) and not profile.train.adapts:
-            grown = replace(hf_config, model=self._model)
             chosen = frozen_sources(grown, target.names, profile.train, has_images=learns)
             self._partly_frozen = freeze(self.chunks, *chosen)
         self._reference = self._reference_model(hf_config.vision if sees else None)
@@ -114,7 +120,12 @@ class MegatronLearner(Learner):
         if saved and not train.adapts:
             fill(shards_of(self.chunks, self._saved_plan), saved)
             return
-        fill(shards_of(self.chunks, self._plan), self._start.weights(self._plan))
+        further = self._saved_plan.predicting
+        own = shards_of(self.chunks, replace(self._plan, weights=self._saved_plan.weights))
+        fill([s for s in own if s.key not in further.megatron], self._start.weights(self._plan))
+        if job.prediction_depths:
+            first = first_weights(self._saved_plan, self._start.carried)
+            fill([shard for shard in own if shard.key in further.megatron], first)
         for chunk in self.chunks if job.added_tokens else ():
             start_added_tokens(chunk, job.added_tokens, self._known_tokens)
         if train.adapts:
@@ -130,6 +141,10 @@ class MegatronLearner(Learner):
             self._adapters += add_adapters(
                 chunk, self._model, chosen, lora, dora=dora, seed=train.seed
             )
+            if tokens := self.job.added_tokens:
+                added = adapt_tokens(chunk, adapters.token_tables(self._plan), tokens)
+                chunk.adapters.extend(added)
+                self._adapters += added
         if lora.init:
             fill(self._adapter_shards(), adapters.first_values(lora.init))
         if self.objective.reference == "start":
@@ -158,6 +173,9 @@ class MegatronLearner(Learner):
             replica.zero_grad_buffer()
         self._optimizer.zero_grad()
         self._score(batch, totals := Totals(self.objective))
+        for adapter in self._adapters:
+            if isinstance(adapter, TokenAdapter):
+                adapter.finish_gradient()
         return totals.over_ranks()[:2]
 
     @override
@@ -187,6 +205,9 @@ class MegatronLearner(Learner):
             entries = adapters.peft_config(
                 names, profile, transposed=transposed, exact=bool(self._start.prefix)
             )
+            entries |= adapters.token_config(
+                adapters.token_tables(self._plan).values(), job.added_tokens
+            )
             files[adapters.CONFIG] = adapters.config_file(entries, base)
         if profile.lora.save == "adapter":
             files[record.BASE] = Base.of(job).model_dump_json().encode()
@@ -195,7 +216,7 @@ class MegatronLearner(Learner):
                 self._slices_to_write(),
                 progress.step,
                 checkpoints.unfinished(job, progress.step),
-                partial(publish, job, self._start, progress, files),
+                partial(publish, job, self._start, self._saved_plan, progress, files),
             )
 
     @override
@@ -215,6 +236,8 @@ class MegatronLearner(Learner):
             yield from unchanged(self._start.weights(self._plan), kept)
         merges = {id(base): merge for each in self._adapters for base, merge in each.merges()}
         state = (*self._state.shards(weights), *self._state.blanks(self._partly_frozen))
+        further = self._saved_plan.predicting.megatron
+        weights = [replace(s, key=PREDICTION * (s.key in further) + s.key) for s in weights]
         for shard, part in parts_to_write([*weights, *state]):
             # Even for an empty part, because DoRA's merge is a collective of the tensor ranks.
             data = merges[id(shard.data)]() if id(shard.data) in merges else shard.data
@@ -233,7 +256,12 @@ class MegatronLearner(Learner):
         layout, items = self.job.layout, self.objective.count(batch)
         assert items is not None
         size, end_to_end = self._built.micro_batch, self._built.end_to_end
-        parts = micro_batches(batch, size, end_to_end=end_to_end, loader=self._images)
+        depths, whole = self.job.prediction_depths, self.objective.of_batch(batch)
+        parts = micro_batches(
+            batch, size, end_to_end=end_to_end, loader=self._images, depths=depths
+        )
+        for part in parts:
+            part.fields.update(whole)
         if self._reference:
             self._reference.add_to(parts, batch, self._images)
         # Megatron takes the mean over micro-batches and replicas. This makes it one over items.
@@ -245,6 +273,7 @@ class MegatronLearner(Learner):
         )
         tracker.clear()
         sparse = sum(map(self._model.has_experts, range(self._model.num_layers)))
+        sparse += depths * self._model.has_experts(self._model.num_layers - 1)
         totals.add_metric(BALANCING, balancing / (weight * max(1, sparse)))
 
     def _forward(
@@ -255,8 +284,11 @@ class MegatronLearner(Learner):
         rows = self._built.micro_batch // self.job.profile.train.sequences_per_row
 
         def minimized(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            is_taught = "output_processor" in arguments
-            output = TokenLosses(losses[0], None, losses[1]) if is_taught else TokenLosses(losses)
+            output = TokenLosses(losses)
+            if "output_processor" in arguments:
+                output = TokenLosses(losses[0], divergences=losses[1])
+            elif "ahead" in arguments:
+                output = TokenLosses(losses[0], further=losses[1:])
             loss = self.objective.loss(output, fields, rows)
             totals.add(loss, copies=layout.tp * (layout.cp if self.objective.of_whole_rows else 1))
             return (loss.total + loss.penalty).float() * weight, {}

@@ -4,8 +4,8 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -171,14 +171,14 @@ class Adapters(nn.ModuleList):
     def sharded_state_dict(self, prefix: str = "", *_: object, **__: object) -> dict[str, Any]:
         """Describe each parameter as one whole tensor, of which other ranks hold copies."""
         replica = (
-            0,
             parallel_state.get_tensor_model_parallel_rank(),
             parallel_state.get_data_parallel_rank(with_context_parallel=True),
         )
         return {
-            prefix + name: ShardedTensor.from_rank_offsets(PREFIX + name, data, replica_id=replica)
-            for adapter in self.modules()
-            if isinstance(adapter, Adapter | ExpertAdapter)
+            prefix + name: ShardedTensor.from_rank_offsets(
+                PREFIX + name, data, replica_id=(int(getattr(adapter, "is_copy", 0)), *replica)
+            )
+            for adapter in cast("Iterable[Any]", self)
             for name, data in adapter.by_peft_name()
         }
 

@@ -38,7 +38,7 @@ def own_rows(batch: Batch) -> Batch:
 
 
 def micro_batches(
-    batch: Batch, size: int, *, end_to_end: bool, loader: Loader | None = None
+    batch: Batch, size: int, *, end_to_end: bool, loader: Loader | None = None, depths: int = 0
 ) -> list[MicroBatch]:
     """Return this rank's micro-batches.
 
@@ -47,6 +47,7 @@ def micro_batches(
         size: The sequences in each.
         end_to_end: Join them into one, with the samples' bounds, as Transformer Engine takes packs.
         loader: For a model that takes images.
+        depths: For a model that predicts so many further tokens.
     """
     own, found = own_rows(batch), list[MicroBatch]()
     for first in range(0, len(own.inputs), size):
@@ -55,6 +56,10 @@ def micro_batches(
         found.append((_joined if end_to_end else _stacked)(*arrays))
         if loader:
             found[-1].arguments["images"] = _images(part, loader, end_to_end=end_to_end)
+        if depths:
+            ahead = torch.from_numpy(part.ahead(depths))
+            ahead = ahead.flatten(2)[:, :, None] if end_to_end else ahead[..., _own_places(ahead)]
+            found[-1].arguments["ahead"] = found[-1].fields["ahead"] = ahead.to(device())
     return found
 
 
@@ -71,13 +76,16 @@ def _images(part: Batch, loader: Loader, *, end_to_end: bool) -> Any:
     return Images(tokens, positions, placed)
 
 
-def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
-    samples = (positions == 0).cumsum(dim=1)
-    places = own_positions(
-        inputs.shape[1],
+def _own_places(sequences: Tensor) -> Tensor:
+    return own_positions(
+        sequences.shape[-1],
         parallel_state.get_context_parallel_world_size(),
         parallel_state.get_context_parallel_rank(),
     )
+
+
+def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
+    samples, places = (positions == 0).cumsum(dim=1), _own_places(inputs)
     # With one sample to a sequence, the causal kernels need no mask.
     mask = samples.to(device()) if samples.max() > 1 else None
     return _on_device(inputs[:, places], labels[:, places], positions[:, places], mask, None)

@@ -26,12 +26,15 @@ from ....bridge.formats.torch_dist import Chunks, Span
 from ....bridge.megatron import record
 from ....bridge.megatron.checkpoint import Checkpoint
 from ....bridge.megatron.weights import stored_key
+from ....bridge.plan import Plan
 from ....bridge.tensors import TensorInfo
 from ....common.atomic import write_file, writing
 from ....common.checksums import Crc, crc32
 from ....common.owned import note_checksum
 from ...job import Job
 from ..checkpoints import Progress, commit, unfinished
+from .freezing import unchanged
+from .prediction import to_carry
 from .shards import Slice
 
 
@@ -127,8 +130,10 @@ def _joined(written: Iterable[Chunks]) -> Chunks:
     return joined
 
 
-def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, bytes]) -> None:
-    """Commit an iteration, with all that its export needs."""
+def publish(
+    job: Job, start: Checkpoint, plan: Plan, progress: Progress, files: dict[str, bytes]
+) -> None:
+    """Commit an iteration of a plan's weights, with all that its export needs."""
     folder = unfinished(job, progress.step)
     files = dict(files)
     if start.record:
@@ -136,7 +141,13 @@ def publish(job: Job, start: Checkpoint, progress: Progress, files: dict[str, by
         sums = {name: zlib.crc32(content) for name, content in assets.items()}
         files |= {f"{record.ASSETS}/{name}": content for name, content in assets.items()}
         files[record.RECORD] = replace(start.record, assets=sums, trained=True).to_bytes()
-    if start.carried and record.BASE not in files:
+    if job.prediction_depths:
+        store = to_carry(plan, start.carried, folder)
+        (folder / record.CARRIED).mkdir(parents=True)
+        slices = unchanged(store, store.tensors)
+        chunks = _write_chunks(slices, folder / record.CARRIED / "__0_0.distcp")
+        files[f"{record.CARRIED}/{torch_dist.METADATA}"] = torch_dist.metadata(chunks, {})
+    elif start.carried and record.BASE not in files:
         shutil.copytree(
             start.folder / record.CARRIED, folder / record.CARRIED, copy_function=shutil.copyfile
         )

@@ -6,7 +6,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import torch
@@ -20,10 +19,14 @@ from ....bridge.megatron.checkpoint import Checkpoint
 from ....bridge.megatron.restacking import restack
 from ....bridge.plan import Plan
 from ....bridge.tensors import TensorStore
+from .prediction import PREDICTION
 from .shards import Shard, fill
 
 #: What comes before a weight's key in the keys of its master weight and of its moments.
-_PREFIXES = {name: f"optimizer.state.{name}." for name in ("param", "exp_avg", "exp_avg_sq")}
+_PREFIXES = {
+    name: f"optimizer.state.{name}."
+    for name in ("param", "exp_avg", "exp_avg_sq", "momentum_buffer")
+}
 
 
 def saved_state(checkpoint: Checkpoint, plan: Plan) -> TensorStore:
@@ -31,7 +34,7 @@ def saved_state(checkpoint: Checkpoint, plan: Plan) -> TensorStore:
     stored = checkpoint.stored
     for key, tensor in stored.items():
         check_tiled(key, tensor, checkpoint.folder)
-    tensors = dict(stored)
+    tensors = dict(stored := {key.removeprefix(PREDICTION): stored[key] for key in stored})
     for prefix in ("", *_PREFIXES.values()):
         own = {key.removeprefix(prefix): stored[key] for key in stored if key.startswith(prefix)}
         tensors |= {prefix + key: tensor for key, tensor in restack(own, plan).tensors.items()}
@@ -41,7 +44,7 @@ def saved_state(checkpoint: Checkpoint, plan: Plan) -> TensorStore:
 @torch.no_grad()
 def start_added_tokens(chunk: Any, added: Sequence[int], known: int) -> None:
     """Give new tokens the mean of the known ones' embeddings, which barely moves any logit."""
-    tables = [chunk.embedding.word_embeddings.weight] if chunk.pre_process else []
+    tables = [chunk.embedding.word_embeddings.weight] if hasattr(chunk, "embedding") else []
     if chunk.post_process and chunk.output_layer.weight is not None:
         tables.append(chunk.output_layer.weight)
     for table in tables:
@@ -65,6 +68,7 @@ class OptimizerState:
     def __init__(self, optimizer: Any) -> None:
         chained = getattr(optimizer, "chained_optimizers", [optimizer])
         self._parts = [part for part in chained if not part.is_stub_optimizer]
+        self._has_muon = any(part.config.optimizer == "muon" for part in chained)
 
     def shards(self, weights: Sequence[Shard]) -> Iterator[Shard]:
         """Yield this rank's state. In fp32, the master weights are the model's, and left out."""
@@ -72,15 +76,20 @@ class OptimizerState:
             for weight, master in _masters(part, weights):
                 state = part.optimizer.state[master.data] | {"param": master.data}
                 for name, prefix in _PREFIXES.items():
-                    if name != "param" or weight.data.dtype != master.data.dtype:
+                    is_own = name != "param" or weight.data.dtype != master.data.dtype
+                    if name in state and is_own:
                         yield replace(master, key=prefix + weight.key, data=state[name])
 
     def blanks(self, frozen: Sequence[Shard]) -> Iterator[Shard]:
         """Yield a state of zeros for frozen weights, which share a key with some that learn."""
         zeros = torch.zeros(max((weight.data.numel() for weight in frozen), default=0))
-        for weight, (name, prefix) in product(frozen, _PREFIXES.items()):
-            if name != "param" or weight.data.dtype != zeros.dtype:
-                yield replace(weight, key=prefix + weight.key, data=zeros[: weight.data.numel()])
+        for weight in frozen:
+            names = ["exp_avg", "exp_avg_sq"]
+            if self._has_muon and weight.data.dim() == 2:
+                names = ["momentum_buffer"]
+            for name in names + ["param"] * (weight.data.dtype != zeros.dtype):
+                blank = zeros[: weight.data.numel()]
+                yield replace(weight, key=_PREFIXES[name] + weight.key, data=blank)
 
     def load(self, weights: Sequence[Shard], saved: TensorStore, steps: int) -> None:
         """Load the state of these weights after this many steps."""
