@@ -21,8 +21,7 @@ from megatron.core.transformer import multi_token_prediction as stock
 from torch import Tensor
 
 from ..architecture import Architecture
-from ..kinds.experts import ROUTED
-from ..megatron.weights import layer_keys
+from ..megatron.weights import MLP_PARTS
 from .layers import Norm
 from .spec import adapted
 
@@ -51,7 +50,7 @@ def add_prediction(chunk: Any, model: Architecture, depths: int, *, fused_attent
         sizes = chunk.vocab_size, chunk.max_sequence_length, chunk.position_embedding_type
         chunk.embedding = LanguageModelEmbedding(chunk.config, *sizes)
         if model.share_embeddings_and_output_weights:
-            chunk.embedding.word_embeddings.weight = chunk.output_layer.weight
+            chunk.output_layer.weight = None  # The embedding is this stage's copy of it.
     chunk.setup_embeddings_and_output_layer()
     chunk.forward = partial(_forward, chunk, chunk.forward)
 
@@ -63,8 +62,11 @@ def _spec(config: Any, model: Architecture, fused_attention: bool) -> Any:
     plain.moe_layer_freq = [int(model.has_experts(last))]
     specs: Any = get_gpt_decoder_layer_specs(plain, engine)
     layer = adapted(specs[0], config, model, last, fused_attention=fused_attention)
-    for old, new in layer_keys(model, last, model.kinds_of(last)[-1], engine=engine).items():
-        layer.submodules.sharded_state_dict_keys_map[old] = new.replace(ROUTED, ".experts.")
+    if model.hybrid_layer_pattern and not engine:  # Each half has its own keys there.
+        keys = layer.submodules.sharded_state_dict_keys_map
+        layer.submodules.sharded_state_dict_keys_map = {
+            old: new for old, new in keys.items() if not old.startswith(MLP_PARTS)
+        }
     spec: Any = stock.get_mtp_layer_spec_for_backend(layer, get_backend(config.transformer_impl))
     spec.submodules.enorm = spec.submodules.hnorm = spec.submodules.layer_norm = Norm
     return spec
