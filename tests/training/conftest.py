@@ -1,4 +1,4 @@
-"""Models and data for the training tests, made once."""
+"""Models and data for the training tests."""
 
 import sys
 from pathlib import Path
@@ -9,8 +9,9 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parent))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def bench(tmp_path_factory):
+    """Each file has its own, so that two may give their cases the same names."""
     from workbench import Workbench
 
     return Workbench(tmp_path_factory.mktemp("training"))

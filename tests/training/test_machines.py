@@ -118,7 +118,7 @@ def test_a_gpu_on_which_cuda_does_not_start_is_named_and_not_counted(listed_gpu,
 
 def test_the_gates_keep_off_a_gpu_on_which_cuda_does_not_start(listed_gpu, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
-    seen = verification._leaving_gpus_free(partial(os.getenv, "CUDA_VISIBLE_DEVICES"), Profile())
+    seen = verification.leaving_gpus_free(partial(os.getenv, "CUDA_VISIBLE_DEVICES"), Profile())
     assert seen == ""
 
 

@@ -56,12 +56,12 @@ def job(bench, name):
         settings, model, *earlier = CASES[name]
         own = unbalanced(model)
         own = {k: v for k, v in own.items() if "fsdp" not in name or k.startswith("train")}
-        return Case(settings | own, model, *(f"mtp_{n}" for n in earlier))
+        return Case(settings | own, model, *earlier)
 
-    if f"mtp_{name}" not in bench.jobs:
-        chosen = [n for n in (QUICK if name in QUICK else CASES) if f"mtp_{n}" not in bench.jobs]
-        bench.run(2, {f"mtp_{n}": case_of(n) for n in chosen}, engine=name not in QUICK)
-    return bench.jobs[f"mtp_{name}"]
+    if name not in bench.jobs:
+        chosen = [n for n in (QUICK if name in QUICK else CASES) if n not in bench.jobs]
+        bench.run(2, {n: case_of(n) for n in chosen}, engine=name not in QUICK)
+    return bench.jobs[name]
 
 
 def plain_run(bench, job, model, weight):
@@ -83,10 +83,10 @@ def plain_run(bench, job, model, weight):
 def test_it_gives_the_losses_and_the_weights_of_a_plain_loop(bench, job, name):
     model = CASES[name][1]
     whole, losses, further, norms = plain_run(bench, job, model, WEIGHT)
-    assert apart(bench.losses(f"mtp_{name}"), losses) < 1e-5
-    found = bench.metric(f"mtp_{name}", "mtp_loss")
+    assert apart(bench.losses(name), losses) < 1e-5
+    found = bench.metric(name, "mtp_loss")
     assert apart(found, further[-len(found) :]) < 1e-5
-    assert bench.metric(f"mtp_{name}", "grad_norm") == pytest.approx(norms[-len(found) :], rel=1e-4)
+    assert bench.metric(name, "grad_norm") == pytest.approx(norms[-len(found) :], rel=1e-4)
 
     last, folder = checkpoints.iterations(job.output)[-1], job.output.with_name("hf")
     if "fsdp" in name:
@@ -111,7 +111,7 @@ def test_it_gives_the_losses_and_the_weights_of_a_plain_loop(bench, job, name):
 
 @pytest.mark.parametrize("name", ["pp"])
 def test_another_weight_gives_other_losses(bench, job):
-    assert apart(bench.losses("mtp_pp"), plain_run(bench, job, "mtp_deepseek", 0)[1]) > 1e-4
+    assert apart(bench.losses("pp"), plain_run(bench, job, "mtp_deepseek", 0)[1]) > 1e-4
 
 
 @cases(lambda name: "muon" in name)
@@ -137,7 +137,7 @@ def test_muon_gives_the_losses_of_its_own_library_on_transformers_weights(bench,
         (adam := torch.optim.AdamW(groups, **options)).register_step_post_hook(step)
         return adam
 
-    ours = bench.losses(f"mtp_{name}")
+    ours = bench.losses(name)
     assert apart(ours, plain_loop(model, job, optimizer_of=both)) < 1e-5
     assert apart(ours, plain_loop(bench.transformers_model("nemotron"), job)) > 1e-3
 
