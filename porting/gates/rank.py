@@ -106,7 +106,7 @@ class _Compared(Fsdp2Learner):
     ) -> None:
         with blaming(ModelFault, "sharding the model", _SHARDING):
             super().__init__(job, objective, steps_done)
-        self._reference = _Reference(job, request) if dist.get_rank() == 0 else None
+        self._original = _Reference(job, request) if dist.get_rank() == 0 else None
 
     def differentiate(self, batch: Draw, step: int) -> tuple[float, dict[str, float]]:
         with blaming(ModelFault, f"step {step} under FSDP2", _SHARDING):
@@ -115,24 +115,24 @@ class _Compared(Fsdp2Learner):
             name.replace("._checkpoint_wrapped_module", ""): parameter
             for name, parameter in unwrapped(self.model).named_parameters()
         }
-        theirs = dict(self._reference.model.named_parameters()) if self._reference else ours
+        theirs = dict(self._original.model.named_parameters()) if self._original else ours
         if odd := sorted(ours.keys() ^ theirs.keys()):
             cause = listed("the plugin and the source have different parameters", odd)
             raise ModelFault(cause, "Have the plugin wrap the source's model, with its ties.")
         for name, parameter in ours.items() if step > 1 else ():
             whole = _whole(parameter)
-            if self._reference:
+            if self._original:
                 theirs[name].data.copy_(whole)
-        expected = self._reference.differentiate(batch, step) if self._reference else 0
+        expected = self._original.differentiate(batch, step) if self._original else 0
         errors: dict[str, Tensor] = {}
         sizes: list[Tensor] = []
         for name, parameter in ours.items():
             found = _whole(parameter.grad) if parameter.grad is not None else torch.zeros(1)
-            if self._reference:
+            if self._original:
                 wanted = _whole(g) if (g := theirs[name].grad) is not None else torch.zeros(1)
                 errors[name] = (found.cpu() - wanted.cpu()).abs().max().nan_to_num(torch.inf)
                 sizes.append(wanted.abs().max())
-        if self._reference:
+        if self._original:
             worst = max(errors, key=lambda name: float(errors[name]))
             Comparison(
                 step=step,
