@@ -1,17 +1,21 @@
 """`AutoBridge`: the library's one entry class, named as in Megatron-Bridge."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ..common.atomic import check_apart
 from ..common.errors import InputError
+from ..common.fingerprints import Snapshot
 from ..profiles.settings import Profile
-from .convert.exporting import find_target, plan_export
+from .convert.exporting import Exported, Target, find_target, lay_out_export, plan_export
 from .convert.importing import prepare_import
+from .convert.shards import Conversion
+from .formats.chunks import ChunkStore
 from .hf import hub
 from .hf.config import HFConfig
-from .hf.source import Source, open_source, read_config
+from .hf.source import Source, assets_of, open_source, read_config
 from .megatron.checkpoint import Checkpoint, open_checkpoint
 from .plan import Plan
 from .tensors import TensorStore
@@ -90,17 +94,28 @@ class AutoBridge:
         conversion = prepare_import(hf_model_id, Path(megatron_path), options, force=force)
         return conversion.run(force=force, workers=options.workers)
 
-    def save_hf_pretrained(self, path: str | Path, *, force: bool = False) -> Path:
-        """Export the checkpoint that `from_megatron` opened, and return the folder.
+    def save_hf_pretrained(
+        self,
+        path: str | Path,
+        *,
+        force: bool = False,
+        model: "Sequence[torch.nn.Module] | torch.nn.Module | None" = None,
+    ) -> Path:
+        """Export the checkpoint that `from_megatron` opened, or a live model, to a folder.
 
         Args:
             path: The folder to write.
             force: Replace it if it exists.
+            model: This rank's chunks, from `to_megatron_model`. Every rank must then call this.
         """
+        if model is not None:
+            from .model.saving import save_live
+
+            return save_live(model, self._plan, partial(self._lay_out, Path(path)), force=force)
         if not isinstance(self._origin, Checkpoint):
             raise InputError(
                 f"{self._origin.name} is a Hugging Face model already",
-                "Open the checkpoint to export with AutoBridge.from_megatron.",
+                "Open the checkpoint to export with AutoBridge.from_megatron, or pass a live model=.",
             )
         conversion = plan_export(self._origin, Path(path), self._options, self._like)
         return conversion.run(force=force, workers=self._options.workers)
@@ -137,6 +152,22 @@ class AutoBridge:
 
         for name, tensor in stream_live(model, self._plan):
             yield name, tensor.cpu() if cpu else tensor
+
+    def _lay_out(self, path: Path, live: TensorStore) -> Conversion:
+        origin, path = self._origin, path.expanduser().resolve()
+        check_apart(path, [origin.folder])
+        if isinstance(origin, Checkpoint):
+            target, held = (
+                find_target(origin, self._like, self._options),
+                ChunkStore(origin.carried),
+            )
+            types = origin.record.tensors if origin.record else {}
+        else:
+            target, held = Target(self._config, assets_of(origin, self._config)), self._source.store
+            types = {name: info.dtype for name, info in held.tensors.items()}
+        carried = {name: held.tensors[name] for name in self._plan.carried}
+        store = Exported(live, held, {**live.tensors, **carried})
+        return lay_out_export(store, self._plan, target, types, path, self._options, Snapshot())
 
     @cached_property
     def _source(self) -> Source:

@@ -2,11 +2,26 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
-from . import convert, data, evaluate, housekeeping, inspect, migrate, port, service, train, verify
+from . import (
+    convert,
+    data,
+    evaluate,
+    housekeeping,
+    inspect,
+    migrate,
+    plan,
+    port,
+    service,
+    train,
+    verify,
+)
 from .output import quieten_dependencies
+
+_DECISIVE = ("megaferry", "torch", "megatron-core", "transformers", "peft", "transformer-engine")
 
 app = typer.Typer(
     help="Take language models from Hugging Face into Megatron-Core and back, with proof.",
@@ -21,6 +36,7 @@ app.command("import")(convert.import_model)
 app.command("export")(convert.export_checkpoint)
 app.command("verify")(verify.verify)
 app.command("data")(data.data)
+app.command("plan")(plan.plan)
 app.command("train")(train.train)
 app.command("eval")(evaluate.evaluate)
 app.command("port")(port.port)
@@ -28,6 +44,31 @@ for _command in (service.up, service.nightly, service.join):
     app.command(rich_help_panel="Service")(_command)
 for _command in (housekeeping.runs, housekeeping.upload, housekeeping.clean, housekeeping.doctor):
     app.command(rich_help_panel="Housekeeping")(_command)
+
+
+def _print_versions(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import distributions
+
+        for name in _DECISIVE:
+            found = next(iter(distributions(name=name)), None)
+            print(name, found.version if found else "is not installed")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version",
+            callback=_print_versions,
+            is_eager=True,
+            help="Print our version, and those of the packages that decide a result.",
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

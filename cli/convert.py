@@ -53,7 +53,7 @@ def export_checkpoint(
     ] = None,
     dtype: Annotated[
         str | None,
-        Option(metavar="fp32|bf16|fp16", help="Cast the weights. The default keeps each."),
+        Option(metavar="fp32|bf16|fp16|source", help="Cast the weights. The default keeps each."),
     ] = None,
     adapter: Annotated[
         bool, Option("--adapter", help="Write the adapter that was trained, as peft stores it.")
@@ -126,8 +126,10 @@ def _run(
         "shards": len(conversion.shards),
         "resumed_shards": earlier,
         "lossy_steps": list(conversion.lossy_steps),
+        "warnings": list(conversion.warnings),
     }
     lines = [f"Wrote {size(total)} to {path} in {seconds:.1f} s."]
     lines += [f"{earlier} of {len(conversion.shards)} shards were done already."] if earlier else []
     lines += [f"Lossy step: {step}." for step in conversion.lossy_steps]
+    lines += [f"Warning: {warning}." for warning in conversion.warnings]
     result.show = lambda: print(printable("\n".join(lines)))

@@ -4,6 +4,7 @@ import json
 
 from ..common.errors import GateError
 from ..validation.evidence import Evidence, Gate
+from ..validation.reports.result import findings_of, sentences
 from ..validation.reports.wording import place, readings
 from .output import Result
 from .tables import say, table
@@ -24,6 +25,8 @@ def present(evidence: Evidence, result: Result) -> None:
 
 def _show(evidence: Evidence) -> None:
     say("")
+    if said := sentences(evidence):
+        say("\n".join(said) + "\n", "bold")
     table(
         [(gate.name, gate.status, _result(gate)) for gate in evidence.gates],
         "Gate",
@@ -37,11 +40,12 @@ def _show(evidence: Evidence) -> None:
     for gate in evidence.gates:
         for note in gate.notes:
             say(f"{gate.name}: {note}", "dim")
-    first_of_each = {case.gate: case for case in reversed(evidence.failed_cases)}
-    for case in list(reversed(first_of_each.values()))[:_MOST_CASES]:
-        say(f"{case.gate}: {case.symptom}", "red")
-        details = {"where": place(case), "cause": case.cause, "next": case.fix_actions[0]}
-        for label, detail in details.items():
+    for finding in findings_of(evidence)[:_MOST_CASES]:
+        first, *others = finding.cases
+        say(f"{first.gate}: {first.symptom}", "red")
+        also = ((case.gate, case.symptom) for case in others)
+        details = [("where", place(first)), ("cause", finding.cause), *also]
+        for label, detail in (*details, ("next", first.fix_actions[0])):
             if detail:
                 say(f"  {label}: {detail}")
     if cases := evidence.failed_cases:

@@ -1,5 +1,7 @@
 """`megaferry inspect`."""
 
+import shlex
+from pathlib import Path
 from typing import Any
 
 from ..common.text import size
@@ -11,7 +13,7 @@ from .output import command
 def inspect(
     model: Model, profiles: Profiles = None, overrides: Overrides = None, as_json: Json = False
 ) -> None:
-    """Show what would be converted and how. A config.json alone is enough."""
+    """Show how a model would be converted (config.json is enough), or what a checkpoint holds."""
     with command(as_json=as_json) as (result, _):
         from ..bridge.convert.inspection import inspect_model
 
@@ -25,14 +27,19 @@ def _show(found: dict[str, Any]) -> None:
     from .tables import say, table
 
     say(f"{found['model']}\n", "bold")
-    table([(f["name"], f["fate"], f["reason"]) for f in found["fields"]], "Field", "Fate", "Why")
+    if checkpoint := found.get("checkpoint"):
+        table(_held(checkpoint))
+    else:
+        table(
+            [(f["name"], f["fate"], f["reason"]) for f in found["fields"]], "Field", "Fate", "Why"
+        )
     if tensors := found.get("tensors"):
         table(
             [(f"{t['count']:,}", t["fate"], t["reason"]) for t in tensors], "Tensors", "Fate", "Why"
         )
-    if "checkpoint_bytes" not in found:
+    if not {"checkpoint_bytes", "family"} <= found.keys():
         return
-    estimate = "" if tensors else ", estimated from the config alone"
+    estimate = "" if tensors or checkpoint else ", estimated from the config alone"
     vision = found.get("vision")
     uncounted = ", without the tower, whose size the weights tell" if vision and not tensors else ""
     fitting = (f"{kind} {', '.join(map(str, sizes))}" for kind, sizes in found["layouts"].items())
@@ -59,4 +66,20 @@ def _show(found: dict[str, Any]) -> None:
             "yellow",
         )
     say("In Megatron-LM, with your own flags for data and training:", "bold")
-    say(f"{launch['command']} --pretrained-checkpoint CHECKPOINT")
+    start = shlex.quote(str(Path(found["model"]).parent)) if checkpoint else "CHECKPOINT"
+    say(f"{launch['command']} --pretrained-checkpoint {start}")
+
+
+def _held(checkpoint: dict[str, Any]) -> list[tuple[str, str]]:
+    parts = [f"weights in {checkpoint['dtype']}"]
+    parts += [f"an {part}" for part in ("optimizer", "adapter") if checkpoint[f"has_{part}"]]
+    source = checkpoint["source"]
+    rows = {
+        "Holds": f"{', '.join(parts)}, as {checkpoint['format']}",
+        "From": f"{source}{', and trained since' * checkpoint['trained']}"
+        if source
+        else "another tool",
+        "Iterations": ", ".join(checkpoint["iterations"]),
+        "Flags": checkpoint["flags_file"],
+    }
+    return [(name, text) for name, text in rows.items() if text]

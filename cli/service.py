@@ -22,7 +22,7 @@ Notify = Annotated[
     Option(metavar="TYPE/NAME", help="The Prefect block that is told when the nightly fails."),
 ]
 _READY = """Prefect  {prefect}
-MLflow   {mlflow}
+MLflow   {mlflow_runs}
 Logs     {logs}
 
 In another terminal:

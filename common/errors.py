@@ -83,6 +83,11 @@ def blame(error: BaseException, log: object = None) -> MegaferryError:
         return error
     if failure := outage(error):
         return failure
+    if isinstance(error, ModuleNotFoundError) and (name := error.name) and "." not in name:
+        return InputError(
+            f"this needs the package {name}, which is not installed",
+            "A light install only converts. Install megaferry again without --no-deps.",
+        )
     if isinstance(error, OSError):
         return EnvironmentFailure(str(error), "Check the disk, then run the command again.")
     return Bug(

@@ -1,6 +1,7 @@
 """A conversion alone, in either direction, on this machine or on a cluster."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 from ..bridge.convert.shards import Conversion
@@ -9,6 +10,7 @@ from ..common.text import size
 from ..profiles.loading import load_profile
 from ..tasks import conversion as tasks
 from ..tasks.reporting import summarize
+from ..tasks.stages import stage
 from ..tasks.tracking.tracker import tracked
 from ..validation.reports.rendering import as_markdown
 from .job import job
@@ -38,22 +40,23 @@ def convert(
         force: Replace what the destination holds.
     """
     profile = load_profile(profiles or (), overrides or ())
-    conversion: Conversion
     if model and not (out or like or iteration is not None):
-        conversion = tasks.map_import(model, Path(checkpoint), profile.convert, force)
+        lay_out = partial(tasks.map_import, model, Path(checkpoint), profile.convert, force)
     elif out and not model:
-        conversion = tasks.map_checkpoint(
-            Path(checkpoint), Path(out), profile.convert, like, iteration
+        lay_out = partial(
+            tasks.map_checkpoint, Path(checkpoint), Path(out), profile.convert, like, iteration
         )
     else:
         raise InputError(
             "this is neither an import nor an export",
             "Give `checkpoint` with either `model`, or `out` and perhaps `like` and `iteration`.",
         )
+    conversion: Conversion = stage("config map", lay_out)
     source, written = model or checkpoint, conversion.staging.destination
     with tracked(f"convert {source}", source, profile) as tracker:
         started = time.monotonic()
-        tasks.convert(conversion, profile.convert, profile.cluster, force=force)
+        write = partial(tasks.convert, conversion, profile.convert, profile.cluster, force=force)
+        stage("import" if model else "export", write)
         seconds = time.monotonic() - started
         tracker.log_metrics({"bytes": conversion.nbytes, "seconds": seconds}, 0)
         tracker.end("FINISHED")

@@ -1,12 +1,13 @@
 """What makes a function one of megaferry's flows."""
 
 import logging
-from collections.abc import Callable, Generator
+import os
+from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from prefect import Flow
 from prefect.context import FlowRunContext
@@ -19,6 +20,7 @@ from ..common.text import printable
 from ..profiles.loading import load_profile
 from ..tasks.runs import catalog
 from ..tasks.tracking import open_runs
+from ..tasks.tracking.names import typed_name, what_differs
 from ..validation.evidence import Evidence
 from .service.crashes import mark_crashed
 from .service.server import reach_prefect
@@ -32,6 +34,7 @@ _SUBJECTS = ("model", "checkpoint", "spec", "matrix")
 class _Job[**P, R](Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
         reach_prefect()
+        args, kwargs = (*map(_as_text, args),), {k: _as_text(v) for k, v in kwargs.items()}
         return super().__call__(*args, **kwargs)  # pyright: ignore[reportUnknownVariableType]
 
     def serialize_parameters(self, parameters: Any) -> dict[str, Any]:
@@ -39,6 +42,13 @@ class _Job[**P, R](Flow[P, R]):
         with suppress(InputError):  # The flow reports it. Until then, its secrets have been noted.
             load_profile(parameters.get("profiles") or (), parameters.get("overrides") or ())
         return redacted_data(super().serialize_parameters(parameters))
+
+
+def _as_text(value: Any) -> Any:
+    """Let a caller give paths. Prefect's forms are plainer for parameters that are text alone."""
+    if isinstance(value, list | tuple):
+        return [*map(_as_text, cast("Sequence[Any]", value))]
+    return os.fspath(cast("Any", value)) if isinstance(value, os.PathLike) else value
 
 
 class _Relay(APILogHandler):
@@ -66,9 +76,11 @@ def job[**P, R](function: Callable[P, R]) -> Flow[P, R]:
             return function(*args, **kwargs)
 
     def name() -> str:
+        if typed := typed_name():
+            return typed
         given = (flow_run.parameters.get(parameter) for parameter in _SUBJECTS)
         subject = Path(next((str(value) for value in given if value), str(date.today()))).name
-        return f"{function.__name__} {subject.partition('@')[0]}"
+        return f"{function.__name__} {subject.partition('@')[0]}{what_differs()}"
 
     ends: Any = {f"on_{end}": [_forget] for end in ("completion", "failure", "crashed")}
     return _Job(run, flow_run_name=name, persist_result=False, **ends)

@@ -1,5 +1,7 @@
 """The main job: download, config map, import, verify, train, export, report."""
 
+from functools import partial
+
 from ..bridge.hf.source import read_config
 from ..profiles.stored import fingerprint
 from ..tasks.preflight.request import Request
@@ -7,6 +9,7 @@ from ..tasks.preflight.training import TrainingJob, preflight_migration
 from ..tasks.reporting import report
 from ..tasks.runs.folder import this_machine
 from ..tasks.runs.receipts import listing_of
+from ..tasks.stages import stage
 from ..tasks.tracking.tracker import tracked
 from ..tasks.verification import verify
 from ..training.planning.layout import layout_to_check
@@ -41,7 +44,7 @@ def migrate(
         download(given)
         findings = import_model(given) + _verify(given)
         if findings.holds(VERIFICATION):
-            findings += train_and_export(given, tracker, "migrate")
+            findings += train_and_export(given, tracker, "migrate", findings)
         else:
             findings += skipped("train", "the verification failed")
             findings += skipped("export", "there is no trained model")
@@ -63,4 +66,4 @@ def _verify(given: TrainingJob) -> Findings:
         given.start.seen.check()
         return verify(location, folder.megatron, exact)
 
-    return folder.once("verify", work, inputs=inputs)
+    return folder.once("verify", partial(stage, "verify", work), inputs=inputs)

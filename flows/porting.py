@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..porting.generating.rendering import after
@@ -11,6 +12,7 @@ from ..tasks.preflight.porting import GATES, PortJob, preflight_port
 from ..tasks.preflight.request import Request
 from ..tasks.reporting import report
 from ..tasks.retrying import retryable
+from ..tasks.stages import stage
 from ..tasks.tracking.tracker import tracked
 from ..validation.evidence import Evidence, Findings, skipped
 from .job import job, passed
@@ -43,7 +45,11 @@ def port(
     given = Request.of(spec, out, profiles, overrides, force).checked(preflight_port)
     settings = load_profile(profiles or (), ["train.backend=fsdp2", *(overrides or ())])
     with given.folder.claimed(), tracked(f"port {given.name}", given.name, settings) as tracker:
-        return passed(report(phases(given, retryable), GATES, given.name, given.folder, tracker))
+        return passed(report(phases(given, _as_stage), GATES, given.name, given.folder, tracker))
+
+
+def _as_stage(phase: Any) -> Callable[..., Findings]:
+    return lambda *given: stage(phase.__name__.replace("_", " "), partial(retryable(phase), *given))
 
 
 def phases(given: PortJob, task: AsTask) -> Findings:

@@ -14,11 +14,14 @@ from ..tasks.preflight.training import TrainingJob, preflight_training
 from ..tasks.reporting import report
 from ..tasks.runs.folder import this_machine
 from ..tasks.runs.receipts import listing_of
+from ..tasks.stages import stage
 from ..tasks.tracking.tracker import Tracker, tracked
 from ..tasks.verification import verify_export
 from ..training.backends.base import backend_of
 from ..training.backends.checkpoints import best_iteration, last_iteration
 from ..validation.evidence import Evidence, Findings, skipped
+from ..validation.reports.card import write_card
+from ..validation.reports.result import claims
 from .job import job, passed
 
 
@@ -49,22 +52,22 @@ def train(
         if given.location and not given.imports:
             download(given)
         findings = import_model(given) if given.imports else Findings()
-        findings += train_and_export(given, tracker, "train")
+        findings += train_and_export(given, tracker, "train", findings)
         return passed(report(findings, ("train", "export"), name, folder, tracker))
 
 
 def download(given: TrainingJob) -> None:
     """Run the stage that fetches a Hugging Face model."""
     with given.folder.timed("download"):
-        training.download(given)
+        stage("download", partial(training.download, given))
 
 
 def import_model(given: TrainingJob) -> Findings:
     """Run the stage that writes the checkpoint to start from. It fetches what it lacks."""
 
     def work() -> Findings:
-        conversion = training.map_config(given)
-        convert(conversion, given.profile.convert, given.profile.cluster)
+        conversion = stage("config map", partial(training.map_config, given))
+        stage("import", partial(convert, conversion, given.profile.convert, given.profile.cluster))
         return Findings(lossy_steps=[*conversion.lossy_steps])
 
     return given.folder.once(
@@ -72,20 +75,22 @@ def import_model(given: TrainingJob) -> Findings:
     )
 
 
-def train_and_export(given: TrainingJob, tracker: Tracker, verb: str) -> Findings:
-    """Run the last stages. `verb` says whether the command is `train` or `migrate`."""
+def train_and_export(
+    given: TrainingJob, tracker: Tracker, verb: str, earlier: Findings
+) -> Findings:
+    """Run the last stages, after `earlier` ones. `verb` is the command: `train` or `migrate`."""
     folder = given.folder
     named = ["megaferry", verb, *filter(None, [given.subject])]
     command = shlex.join([*named, "--out", str(folder.path), *given.profile.flags()])
     last = partial(last_iteration, folder.trained, given.profile.train)
     if last().exists():
         training.check_trained(given)
-    work = partial(training.train, given, tracker, command)
+    work = partial(stage, "train", partial(training.train, given, tracker, command))
     findings = folder.trained_once(work, inputs=given.fingerprints, last=last)
     if not findings.holds(("train",)):
         return findings + skipped("export", "there is no trained model")
     best = given.profile.train.keep_best and best_iteration(folder.trained)
-    findings += _export(given, best or last(), command)
+    findings += _export(given, best or last(), command, earlier + findings)
     return findings + _evaluate(given) if findings.holds(("export",)) else findings
 
 
@@ -96,28 +101,40 @@ def _evaluate(given: TrainingJob) -> Findings:
     tasks = digest([settings.task_path.expanduser()]) if settings.task_path else None
     models = listing_of(given.export), start.fingerprint
     inputs = fingerprint("evaluate", given.profile, models, start.data_digest, tasks)
-    return given.folder.once("evaluate", partial(evaluate, given), inputs=inputs)
+    return given.folder.once(
+        "evaluate", partial(stage, "evaluate", partial(evaluate, given)), inputs=inputs
+    )
 
 
-def _export(given: TrainingJob, last: Path, command: str) -> Findings:
+def _export(given: TrainingJob, last: Path, command: str, earlier: Findings) -> Findings:
     folder, profile, output = given.folder, given.profile, given.export
     trained = listing_of(last) or digest([last])
     folder.discard(folder.hf if output == folder.weights else folder.weights)
     if profile.train.adapts:
-        write = partial(training.export_adapter, given, last)
+        write = partial(stage, "adapter", partial(training.export_adapter, given, last))
         inputs = key(trained, given.location)
         folder.once("adapter", write, inputs=inputs, output=folder.adapter)
     else:
         folder.discard(folder.adapter)
 
-    def work() -> Findings:
+    def exported() -> Findings:
         if not backend_of(profile).uses_bridge:
             return training.export_gathered(given, last, output, command)
-        convert(map_checkpoint(last, output, profile.convert), profile.convert, profile.cluster)
+        conversion = map_checkpoint(last, output, profile.convert)
+        convert(conversion, profile.convert, profile.cluster)
         adapter = (folder.adapter, given.checkpoint) if profile.train.adapts else None
-        return verify_export(output, last, profile, adapter)
+        return verify_export(output, last, profile, adapter) + Findings(
+            warnings=[*conversion.warnings]
+        )
+
+    def work() -> Findings:
+        found, location = exported(), given.location
+        if output == folder.hf:
+            base, on_hub = str(location or given.start.name), bool(location and location.revision)
+            write_card(output, earlier + found, profile, base, on_hub=on_hub)
+        return found
 
     others = listing_of(folder.adapter), given.start.fingerprint, this_machine()
-    inputs = fingerprint("export", profile, trained, *others)
-    findings = folder.once("export", work, inputs=inputs, output=output)
+    inputs = fingerprint("export", profile, trained, *others, [*claims(earlier)])
+    findings = folder.once("export", partial(stage, "export", work), inputs=inputs, output=output)
     return findings + Findings(paths={output.name: str(output)})

@@ -1,11 +1,14 @@
 """The verification gates alone, with their evidence in MLflow."""
 
+from functools import partial
+
 from ..tasks import verification
 from ..tasks.conversion import download
 from ..tasks.preflight.request import Request
 from ..tasks.preflight.verification import preflight_verification
 from ..tasks.reporting import report
 from ..tasks.runs.folder import RunFolder
+from ..tasks.stages import stage
 from ..tasks.tracking.tracker import tracked
 from ..validation.evidence import VERIFICATION, Evidence
 from .job import job, passed
@@ -41,7 +44,8 @@ def verify(
     with folder.claimed(), tracked(f"verify {location.name}", str(location), profile) as tracker:
         folder.withdraw_verdict()
         with folder.timed("download"):
-            download(location)
+            stage("download", partial(download, location))
         with folder.timed("verify"):
-            findings = verification.verify(location, given.checkpoint.folder, profile)
+            gates = partial(verification.verify, location, given.checkpoint.folder, profile)
+            findings = stage("verify", gates)
         return passed(report(findings, VERIFICATION, location.name, folder, tracker))

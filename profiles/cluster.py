@@ -19,6 +19,9 @@ class Machine(Section):
     nodes: PositiveInt = setting(1, "How many machines train.")
     gpus: NonNegativeInt | None = setting(None, "The GPUs of each. 0 trains on CPUs.")
     gpu_memory: Annotated[ByteSize, Field(gt=0)] | None = setting(None, "Each GPU's, such as 80GB.")
+    tflops: PositiveFloat | None = setting(
+        None, "Each device's peak, for estimates. Unset: by the GPU's name.", Affects.NOTHING
+    )
 
 
 class Cluster(Section):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
 from pydantic import ByteSize, Field, PositiveInt
@@ -37,9 +38,9 @@ class Convert(Section):
         "An export's largest file, unless one tensor is larger.",
         Affects.EXPORT,
     )
-    dtype: Literal["fp32", "bf16", "fp16"] | None = setting(
+    dtype: Literal["fp32", "bf16", "fp16", "source"] | None = setting(
         None,
-        "Export casts to it, and `verify` expects that. Unset: each tensor's own.",
+        "Export casts to it, and `verify` expects that. `source`: each tensor's at the import.",
         Affects.EXPORT,
     )
 
@@ -53,6 +54,20 @@ class Verify(Section):
     memory: Size | None = setting(None, "A larger model is streamed. Unset: 85% of what is free.")
     trust_remote_code: bool = setting(
         False, "Run the code that came with a model, as its reference."
+    )
+
+
+class Tracking(Section):
+    """Where else a run is recorded."""
+
+    tags = (Affects.NOTHING,)
+
+    register_as: Annotated[str, Field(pattern=r"^[\w .-]{1,200}$")] | None = setting(
+        None, "Add a passed run's export to MLflow's model registry, under this name."
+    )
+    tensorboard: Path | None = setting(None, "A folder for the metrics. The extra of that name.")
+    wandb: Annotated[str, Field(pattern=r"^[\w .-]{1,128}$")] | None = setting(
+        None, "A project of Weights & Biases for them. The extra of that name."
     )
 
 
@@ -74,6 +89,7 @@ class Profile(Section):
     eval: Eval = Field(default_factory=Eval)
     stragglers: NVRxStragglerDetectionConfig = Field(default_factory=NVRxStragglerDetectionConfig)
     restarts: Restarts = Field(default_factory=Restarts)
+    tracking: Tracking = Field(default_factory=Tracking)
     megatron: dict[str, Any] = setting({}, "Fields of `TransformerConfig`.", Needs.MEGATRON)
 
     @property

@@ -8,6 +8,7 @@ from ..validation.evidence import Evidence, Findings
 from ..validation.reports.files import REPORT, VERIFICATION_REPORT
 from .retrying import retryable
 from .runs.folder import RunFolder
+from .stages import stage
 from .tracking import run_record
 from .tracking.tracker import Tracker
 
@@ -16,10 +17,14 @@ def report(
     findings: Findings, required: tuple[str, ...], model: str, folder: RunFolder, tracker: Tracker
 ) -> Evidence:
     """Give the findings their verdict, and store them in the run folder, MLflow and Prefect."""
-    evidence = record_evidence(findings, required, model, folder, tracker)
+    stored: list[Evidence] = []
+    # It returns nothing, since a failed verdict is not this stage's failure.
+    stage(
+        "report", lambda: stored.append(record_evidence(findings, required, model, folder, tracker))
+    )
     # Outside the task, or the flow run's page would fold the summary away.
     summarize((folder.path / VERIFICATION_REPORT).read_text(), tracker)
-    return evidence
+    return stored[0]
 
 
 @retryable

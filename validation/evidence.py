@@ -116,6 +116,7 @@ class Training(_Record):
     lost_steps: int = 0
     stragglers: list[int] = []
     speeds: list[RankSpeed] = []
+    speed_thresholds: dict[str, float] = {}
     layout: dict[str, int] = {}
     samples: list[Shown] = []
 

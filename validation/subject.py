@@ -14,6 +14,7 @@ from ..bridge.megatron.checkpoint import Checkpoint
 from ..bridge.megatron.restacking import Restacked
 from ..bridge.megatron.weights import LAYERS, MLP_PARTS, Weight, layer_of, stored_key, within_layer
 from ..bridge.plan import Plan
+from ..bridge.tensors import PRECISIONS
 from ..bridge.vision.config import Vision
 from ..profiles.settings import Profile
 from .evidence import FailedCase, Location, Owner
@@ -89,7 +90,17 @@ class Subject:
     def lossy_steps(self) -> list[str]:
         """What lies between the two sides that cannot be undone."""
         dtype = self.profile.convert.dtype
+        dtype = "the source's types" if dtype == "source" else dtype
         return self.source.lossy_steps + ([f"weights are rounded to {dtype}"] if dtype else [])
+
+    def rounding(self, name: str) -> str | None:
+        """Return the type to which `convert.dtype` says that a Hugging Face tensor was rounded."""
+        dtype = self.profile.convert.dtype
+        return (
+            self.source.store.tensors[name].dtype
+            if dtype == "source"
+            else dtype and PRECISIONS[dtype]
+        )
 
     def case(
         self,

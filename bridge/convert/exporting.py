@@ -11,6 +11,7 @@ from typing import Any
 
 from ...common.atomic import check_apart
 from ...common.errors import InputError, listed
+from ...common.fingerprints import Snapshot
 from ...common.staging import Staging
 from ...profiles.settings import Convert
 from ..boxes import Box, split, whole
@@ -23,7 +24,7 @@ from ..hf.source import assets_of, config_bytes, preview_source, read_config
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
 from ..plan import Plan, View
-from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, main_dtype
+from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, TensorStore, main_dtype
 from ..vision.config import TEXT, TOWER
 from ..vision.plan import with_keys, with_tensors
 from .recognizing import converted_files
@@ -52,13 +53,13 @@ class Target:
 class Exported:
     """A checkpoint, read as Hugging Face tensors."""
 
-    weights: View
-    carried: ChunkStore
+    weights: TensorStore
+    carried: TensorStore
     tensors: Mapping[str, TensorInfo]
 
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
-        (self.carried if key in self.carried.tensors else self.weights).read_into(key, box, out)
+        (self.weights if key in self.weights.tensors else self.carried).read_into(key, box, out)
 
 
 def find_target(checkpoint: Checkpoint, like: str | Path | None, options: Convert) -> Target:
@@ -152,25 +153,69 @@ def plan_export(
     plan = target.config.plan(dict.fromkeys(target.names), keys=checkpoint.stored)
     store = as_hf(checkpoint, plan, checkpoint.weights(plan))
 
+    origin = checkpoint.record
+    types = origin.tensors if origin else {}
+    if options.dtype == "source" and not origin:
+        source = like and preview_source(hub.locate(like), options)
+        types = {n: info.dtype for n, info in source.store.tensors.items()} if source else {}
+    if not origin and not target.assets.keys() & hub.TOKENIZER_FILES:
+        _log.warning("The export has no tokenizer. --like MODEL copies one from that model.")
+    untouched = bool(origin and not origin.trained)
+    return lay_out_export(
+        store, plan, target, types, destination, options, checkpoint.seen, untouched=untouched
+    )
+
+
+def lay_out_export(
+    store: Exported,
+    plan: Plan,
+    target: Target,
+    types: Mapping[str, str],
+    destination: Path,
+    options: Convert,
+    seen: Snapshot,
+    *,
+    untouched: bool = False,
+) -> Conversion:
+    """Lay out a folder of these tensors, which had `types` at their import and come from `seen`."""
     lossy: list[str] = []
+    if options.dtype == "source" and not types:
+        raise InputError(
+            "convert.dtype=source needs the types that the model had, which are not recorded",
+            "Give --like a model with its weights, or name the type.",
+        )
     if options.dtype:
-        store, lossy = _cast(store, plan, PRECISIONS[options.dtype])
+        own = (
+            types
+            if options.dtype == "source"
+            else dict.fromkeys(store.tensors, PRECISIONS[options.dtype])
+        )
+        store, lossy = _cast(store, plan, own)
     files = dict(target.assets)
-    untouched = checkpoint.record and not checkpoint.record.trained and not options.dtype
-    if not untouched:
+    text = {move.source for move in plan.moves if move.target not in plan.tower_keys}
+    dtype = main_dtype({name: store.tensors[name] for name in text})
+    if options.dtype or not untouched:
         # transformers loads weights in the type that the config names.
         entries = dict(target.config.entries)
-        text = {move.source for move in plan.moves if move.target not in plan.tower_keys}
-        stated = _with_dtype(entries, main_dtype({name: store.tensors[name] for name in text}))
+        stated = _with_dtype(entries, dtype)
         files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
-    if not checkpoint.record and not files.keys() & hub.TOKENIZER_FILES:
-        _log.warning("The export has no tokenizer. --like MODEL copies one from that model.")
-
     shards, starts = _lay_out(store, options.shard_size)
     files |= starts
-    job = hashlib.sha256(str(checkpoint.seen).encode() + b"".join(files.values())).hexdigest()
+    job = hashlib.sha256(str(seen).encode() + b"".join(files.values())).hexdigest()
     staging = Staging(destination, job, partial(converted_files, rewritten=[*files]))
-    return Conversion(staging, shards, files, lossy, checkpoint.seen)
+    before = {name: replace(store.tensors[name], dtype=types[name]) for name in text & types.keys()}
+    warnings = widening(main_dtype(before), dtype) if before and not options.dtype else []
+    return Conversion(staging, shards, files, lossy, seen, warnings)
+
+
+def widening(source: str, exported: str) -> list[str]:
+    """Warn of an export that is twice as large as the model was."""
+    if exported != "float32" or source == exported:
+        return []
+    return [
+        f"the export is float32, and twice the size of the {source} model that it came from. "
+        "convert.dtype=source rounds it back"
+    ]
 
 
 def _with_dtype(entries: dict[str, Any], dtype: str, *, is_nested: bool = False) -> dict[str, Any]:
@@ -183,13 +228,20 @@ def _with_dtype(entries: dict[str, Any], dtype: str, *, is_nested: bool = False)
     return entries | nested | dict.fromkeys(keys, dtype)
 
 
-def _cast(store: Exported, plan: Plan, dtype: str) -> tuple[Exported, list[str]]:
+def _cast(store: Exported, plan: Plan, types: Mapping[str, str]) -> tuple[Exported, list[str]]:
     kept = {m.source for m in plan.moves if m.target in plan.fp32_keys} | {*plan.carried}
-    cast = {name: info for name, info in store.tensors.items() if name not in kept}
-    rounded = sorted({info.dtype for info in cast.values()} - {dtype}) if dtype != "float32" else []
-    tensors = {**store.tensors, **{name: replace(info, dtype=dtype) for name, info in cast.items()}}
-    steps = [f"weights of {' and '.join(rounded)} are rounded to {dtype}"] if rounded else []
-    return replace(store, tensors=tensors), steps
+    cast = {
+        n: replace(store.tensors[n], dtype=types[n])
+        for n in store.tensors
+        if n in types and n not in kept
+    }
+    changes = {(store.tensors[name].dtype, info.dtype) for name, info in cast.items()}
+    steps = [
+        f"weights of {' and '.join(rounded)} are rounded to {new}"
+        for new in sorted({new for _, new in changes} - {"float32"})
+        if (rounded := sorted(old for old, to in changes if to == new != old))
+    ]
+    return replace(store, tensors={**store.tensors, **cast}), steps
 
 
 def _lay_out(store: Exported, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:

@@ -20,6 +20,7 @@ from ..formats.torch_dist import Chunks, Span
 from ..hf import hub
 from ..hf.source import Source, assets_of, open_source, preview_source
 from ..megatron import record, run_config
+from ..megatron.arguments import FLAGS_FILE, launch_of
 from ..megatron.weights import extra_state_keys, stored_key, weights_of
 from ..plan import Plan
 from ..tensors import TensorStore, main_dtype
@@ -110,6 +111,7 @@ def index_files(
     items = {torch_dist.COMMON_STATE: torch_file.saved([common])}
     return _listing(chunks | aliases, items, empty) | {
         "metadata.json": torch_dist.BACKEND,
+        **({} if prefix else {FLAGS_FILE: launch_of(model).script()}),
         # Older versions of Megatron-Core look for the common state here.
         "common.pt": torch_file.saved(common),
     }

@@ -107,6 +107,7 @@ class Conversion:
         files: Everything else, by name. A file that shards write to gets these bytes as its start.
         lossy_steps: What it does that cannot be undone.
         source: The files that it reads, which must not change before it is published.
+        warnings: What else the user should know of it.
     """
 
     staging: Staging
@@ -114,6 +115,7 @@ class Conversion:
     files: Mapping[str, bytes]
     lossy_steps: Sequence[str] = ()
     source: Snapshot = field(default_factory=Snapshot)
+    warnings: Sequence[str] = ()
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..architecture import Architecture
 
+#: In each iteration's folder.
+FLAGS_FILE = "megatron_args.sh"
 #: Hands `--spec` the settings that no flag can.
 LAYERS_VARIABLE = "MEGAFERRY_LAYERS"
 LAYER_SPEC = "megaferry.bridge.model.spec.layer_spec"
@@ -83,6 +85,15 @@ class Launch:
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         script = "pretrain_hybrid.py" if self.layer_spec == STACK else "pretrain_gpt.py"
         return " ".join([*variables, "torchrun ...", script, shlex.join(self.flags)])
+
+    def script(self) -> bytes:
+        """Return the content of `FLAGS_FILE`."""
+        lines = [
+            '# Source this in bash, and give Megatron-LM "${MODEL_ARGS[@]}". Format 1.',
+            *(f"export {name}={shlex.quote(value)}" for name, value in self.environment.items()),
+            f"MODEL_ARGS=({shlex.join(self.flags)})",
+        ]
+        return "".join(f"{line}\n" for line in lines).encode()
 
 
 def launch_of(model: Architecture) -> Launch:

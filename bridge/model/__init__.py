@@ -1,7 +1,7 @@
 """A live Megatron-Core model. Nothing else in `bridge` imports torch.
 
 - `build`: the model and its config; `spec` and `hybrid`: the specs of its layers
-- `loading` a checkpoint into it, and moving weights in and out of it `live`
+- `loading` a checkpoint into it, and moving weights in and out of it `live`, or `saving` them
 - `cpu`: what adapts Megatron-Core to a machine without a GPU
 - `attention` on PyTorch's kernels, and `packs`: where their samples begin
 - what Megatron-Core lacks: `layers`, `blocks`, `own_attention` and `experts`

@@ -5,7 +5,7 @@
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from ...common.errors import InputError, listed
 from ..architecture import Architecture
 from ..boxes import Box, BoxIndex, at, intersect, locate, shape_of, tiles, whole
 from ..plan import Plan
-from ..tensors import Array, TensorStore, bits, blocks, main_dtype, read
+from ..tensors import Array, TensorInfo, TensorStore, bits, blocks, main_dtype, read
 from ..vision.config import Vision
 from .build import build_chunks, start_parallel_state, transformer_config
 from .loading import sharded_tensors
@@ -79,7 +79,11 @@ class _Held(NamedTuple):
 
 @torch.no_grad()
 def stream_live(
-    model: Sequence[nn.Module] | nn.Module, plan: Plan, *, shifted: bool = True
+    model: Sequence[nn.Module] | nn.Module,
+    plan: Plan,
+    *,
+    shifted: bool = True,
+    names: Iterable[str] | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """Assemble each Hugging Face tensor on every rank, from the ranks that hold its parts.
 
@@ -87,8 +91,9 @@ def stream_live(
     """
     slices = sharded_tensors([model] if isinstance(model, nn.Module) else model)
     holders = _holders(slices, plan)
-    for name, shape in plan.hf_shapes.items():
+    for name in plan.hf_shapes if names is None else names:
         out: Tensor | None = None
+        shape = plan.hf_shapes[name]
         for move in plan.to_hf.by_target[name]:
             back = move.reversed()
             for shared, held in holders[move.source].overlapping(move.source_box):
@@ -106,6 +111,16 @@ def stream_live(
                 )
         assert out is not None
         yield name, out
+
+
+def live_headers(model: Sequence[nn.Module] | nn.Module, plan: Plan) -> dict[str, TensorInfo]:
+    """Return those of the tensors that `stream_live` yields. Every rank calls it together."""
+    holders = _holders(sharded_tensors([model] if isinstance(model, nn.Module) else model), plan)
+    held = {
+        key: next(holders[key].overlapping(whole(shape)))[1] for key, shape in plan.megatron.items()
+    }
+    types = {key: str(piece.dtype).removeprefix("torch.") for key, piece in held.items()}
+    return plan.as_hf({key: TensorInfo(types[key], shape) for key, shape in plan.megatron.items()})
 
 
 def _holders(slices: Sequence[Any], plan: Plan) -> dict[str, BoxIndex[_Held]]:

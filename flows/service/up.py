@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prefect.client.orchestration import SyncPrefectClient
@@ -22,6 +22,7 @@ from ...tasks.tracking.embedded import (
     in_turn,
     make_home,
 )
+from ...tasks.tracking.store import Store, runs_page
 from .programs import Programs
 
 _DEPLOYMENTS = Path(__file__).parents[1] / "prefect.yaml"
@@ -37,6 +38,7 @@ class Addresses:
     prefect_api: str
     mlflow: str
     logs: str
+    mlflow_runs: str = ""
 
 
 def serve(
@@ -65,7 +67,9 @@ def serve(
     with exclusively(home() / ".up.lock", home()), Programs(logs, _environment(at)) as programs:
         with in_turn("prefect"), in_turn("mlflow"):
             listen = f"--host={_HOST}", f"--port={prefect_port}"
-            programs.start("prefect-server", "prefect", "server", "start", *listen)
+            programs.start(
+                "prefect-server", f"{__package__}.prefect_server", "server", "start", *listen
+            )
             programs.start("mlflow-server", "mlflow", "server", *_mlflow_options(mlflow_port))
             programs.await_answer("prefect-server", f"{at.prefect_api}/health")
             programs.await_answer("mlflow-server", f"{at.mlflow}/health")
@@ -77,7 +81,7 @@ def serve(
             programs.run("prefect-deploy", "prefect", *deploy)
             scheduled = client.read_deployment_by_name("nightly/default").id
             client.update_deployment(scheduled, DeploymentUpdate(parameters=dict(nightly)))
-        on_ready(at)
+        on_ready(replace(at, mlflow_runs=runs_page(at.mlflow, Store(at.mlflow).experiment)))
         programs.watch()
 
 

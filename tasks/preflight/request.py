@@ -44,7 +44,7 @@ class Request:
     ) -> Self:
         """Build one from the arguments of a command or a flow."""
         paths = (str(subject) if subject else None, str(out) if out else None)
-        return cls(*paths, (*(profiles or ()),), (*(overrides or ()),), force)
+        return cls(*paths, (*map(str, profiles or ()),), (*(overrides or ()),), force)
 
     def profile(self) -> Profile:
         """Load the settings."""

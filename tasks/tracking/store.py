@@ -5,6 +5,7 @@
 
 import os
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from ...common.secrets import redacted
@@ -12,15 +13,17 @@ from .embedded import embedded_artifacts, embedded_tracking_uri, in_turn
 
 _EXPERIMENT = "megaferry"
 _PROBE_SECONDS = 2
+# Without it, MLflow's pages open in their view for GenAI, which shows no runs.
+_OF_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
 
 class Store:
     """One experiment. Making this, and any call of it, raises whatever MLflow does."""
 
-    def __init__(self) -> None:
+    def __init__(self, uri: str | None = None) -> None:
         from mlflow import MlflowClient
 
-        self.uri = tracking_uri()
+        self.uri = uri or tracking_uri()
         is_file = self.uri.startswith("sqlite:")
         # The first client creates the database's tables, which two must not do at once.
         with in_turn("mlflow") if is_file else nullcontext():
@@ -43,8 +46,21 @@ class Store:
 
     def link(self, run_id: str) -> str | None:
         """Return the address of a run's page, if a server shows it."""
-        page = f"{redacted(self.uri).rstrip('/')}/#/experiments/{self.experiment}/runs/{run_id}"
+        page = runs_page(redacted(self.uri), self.experiment, run_id)
         return page if self.uri.startswith(("http://", "https://")) else None
+
+    def register(self, name: str, run_id: str, export: Path, description: str) -> None:
+        """Give a registered model a version for a run, once. The weights stay where they are."""
+        client, source = self.client, f"runs:/{run_id}/model"
+        if client.search_model_versions(f"run_id = '{run_id}'"):
+            return
+        for file in ("README.md", "config.json"):
+            if (export / file).exists():
+                client.log_artifact(run_id, str(export / file), "model")
+        if not client.search_registered_models(f"name = '{name}'"):
+            client.create_registered_model(name)
+        tags = {"path": str(export)}
+        client.create_model_version(name, source, run_id, tags, description=description[:5000])
 
     def _open_experiment(self, artifacts: str | None) -> str:
         from mlflow.exceptions import MlflowException
@@ -52,12 +68,18 @@ class Store:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or _EXPERIMENT
         if not (found := self.client.get_experiment_by_name(name)):
             try:
-                return self.client.create_experiment(name, artifacts)
+                return self.client.create_experiment(name, artifacts, _OF_TRAINING)
             except MlflowException as error:
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
             found = self.client.get_experiment_by_name(name)
         return found.experiment_id
+
+
+def runs_page(server: str, experiment: str, run_id: str = "") -> str:
+    """Return the address of an experiment's runs, or of one, in the view that shows them."""
+    path = f"experiments/{experiment}/runs/{run_id}".rstrip("/")
+    return f"{server.rstrip('/')}/#/{path}?workflowType=machine_learning"
 
 
 def tracking_uri() -> str:

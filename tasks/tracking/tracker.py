@@ -21,15 +21,20 @@ from ...bridge.megatron.layouts import Layout
 from ...common import interrupts
 from ...common.secrets import redacted, redacted_data
 from ...profiles.settings import Profile
+from ...profiles.settings import Tracking as Outputs
 from ...validation.evidence import Evidence, Figure, Gate, Score, Tracking
 from ...validation.reports.rendering import as_markdown
+from ...validation.reports.result import sentences
 from . import open_runs
+from .mirrors import Mirrors
 from .run_record import Point, RunRecord, milliseconds
 from .store import Store, answers, reason_of
 
 _log = logging.getLogger(__name__)
 _KEY, _PARENT = "run_key", "mlflow.parentRunId"
 _MOST_IN_A_BATCH = 1000
+#: MLflow's page begins with the metrics that have a section, so these are repeated in one.
+_FIRST, _MAIN = "main", ("loss", "validation_loss", "grad_norm", "tokens_per_s")
 _SECONDS_BETWEEN_TRIES = 30
 _SHARED_STAGES = {"train": ("stragglers",), "parity and train": ("parity", "train")}
 _current: ContextVar["Tracker | None"] = ContextVar("tracker", default=None)
@@ -45,7 +50,10 @@ class Tracker:
         child_tags: For the runs that begin while this one is open.
     """
 
-    def __init__(self, run_record: RunRecord, failure: str | None = None) -> None:
+    def __init__(
+        self, run_record: RunRecord, failure: str | None = None, settings: Outputs | None = None
+    ) -> None:
+        self._mirrors = Mirrors(settings or Outputs(), run_record)
         self.run_record, self.failure = run_record, failure
         self.store: Store | None = None
         self.child_tags: dict[str, str] = {}
@@ -70,12 +78,14 @@ class Tracker:
         """Log a training step's metrics, once however often the step is repeated."""
         if step not in self._steps:
             self._steps.add(step)
-            self.log_metrics(metrics, step)
+            first = {f"{_FIRST}/{name}": metrics[name] for name in _MAIN if name in metrics}
+            self.log_metrics({**metrics, **first}, step)
 
     def log_metrics(self, metrics: Mapping[str, Figure], step: int) -> None:
         """Log metrics at a step, except those that the run has already."""
         points = _points(metrics, step)
         self.run_record.points += points
+        self._mirrors.log(points)
         if self._held_back is None:
             self._with_store(lambda _: self._send(points))
         else:
@@ -125,6 +135,9 @@ class Tracker:
                 if (file := f"tables/{name}.json") not in logged:
                     client.log_table(run, table, file)
             self._log_stages(store, evidence)
+            name = self.run_record.parameters.get("tracking.register_as", "None")
+            if name != "None" and evidence.verdict == "passed" and "hf" in evidence.paths:
+                store.register(name, run, Path(evidence.paths["hf"]), _note(evidence))
 
         self._with_store(send)
         self.end("FINISHED" if evidence.verdict == "passed" else "FAILED")
@@ -135,6 +148,7 @@ class Tracker:
             return
         book, self._ended = self.run_record, True
         book.ended = book.ended or milliseconds()
+        self._mirrors.end(status)
         if self.store:
             self._with_store(lambda s: s.client.set_terminated(self._run_id, status, book.ended))
         if self.store or not self._run_id:
@@ -236,13 +250,13 @@ def tracked(name: str, model: str, profile: Profile | None, **tags: str) -> Gene
     run_record = RunRecord(
         key=str(context.flow_run.id if context and context.flow_run else uuid.uuid4()),
         parent=parent and parent.run_record.key,
-        name=redacted(inherited.get("cell", name)),
+        name=redacted(inherited.get("cell") or _name(name)),
         parameters={key: redacted(str(value)) for key, value in settings.items()},
         tags={"job": name.partition(" ")[0], "model": redacted(model).partition("@")[0]}
         | redacted_data(tags | inherited),
     )
     # A server that hangs is waited for once, not once for each part.
-    tracker = Tracker(run_record, parent and parent.failure)
+    tracker = Tracker(run_record, parent and parent.failure, profile and profile.tracking)
     token = _current.set(tracker)
     try:
         yield tracker
@@ -252,6 +266,15 @@ def tracked(name: str, model: str, profile: Profile | None, **tags: str) -> Gene
     finally:
         _current.reset(token)
         tracker.end("KILLED")
+
+
+def _name(default: str) -> str:
+    context = FlowRunContext.get()
+    return context.flow_run.name if context and context.flow_run else default
+
+
+def _note(evidence: Evidence) -> str:
+    return "\n\n".join(map(as_markdown, [*sentences(evidence), evidence.summary]))
 
 
 def _points(metrics: Mapping[str, Figure], step: int) -> list[Point]:
@@ -293,7 +316,7 @@ def _statuses(gates: Iterable[Gate]) -> dict[str, str]:
 
 
 def _tags(evidence: Evidence) -> dict[str, str]:
-    tags = {"verdict": evidence.verdict, "mlflow.note.content": as_markdown(evidence.summary)}
+    tags = {"verdict": evidence.verdict, "mlflow.note.content": _note(evidence)}
     if evidence.train and evidence.train.layout:
         tags["layout"] = Layout(**evidence.train.layout).label
     if family := evidence.provenance.get("family"):

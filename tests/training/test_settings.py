@@ -15,8 +15,7 @@ from megaferry.bridge.hf.source import read_config
 from megaferry.bridge.megatron.layouts import Layout
 from megaferry.profiles import InputError, Profile, load_profile
 from megaferry.training.job import check_training
-from megaferry.training.planning.costs import memory_per_rank
-from megaferry.training.planning.layout import micro_batch, stage_ends
+from megaferry.training.planning.layout import memory_of, stage_ends
 from megaferry.training.planning.overrides import config_fields
 from megaferry.training.planning.start import plan_random
 from megaferry.training.run import prepare, train
@@ -152,7 +151,7 @@ def test_common_sizes_get_a_layout_that_fits_80_gib(real_configs, name, nodes, s
     layout = check_training(model, profile)
     assert layout.ranks == 8 * nodes
     assert (layout != Layout(dp=8 * nodes)) == split
-    assert memory_per_rank(model, profile, layout, micro_batch(profile, layout)) < 80 << 30
+    assert memory_of(model, profile, layout).total < 80 << 30
 
 
 def test_a_model_that_fits_no_layout_is_refused_with_its_need(real_configs):

@@ -214,6 +214,13 @@ def token_config(tables: Iterable[str], tokens: Sequence[int]) -> dict[str, Any]
     return {TOKENS: {name: [*tokens] for name in tables}} if tokens else {}
 
 
+def name_of(folder: Path) -> str:
+    """Return a model's Hub id and commit, if the folder is in the Hub's cache, or else its path."""
+    if folder.parent.name != "snapshots":
+        return str(folder)
+    return f"{folder.parents[1].name.removeprefix('models--').replace('--', '/')}@{folder.name}"
+
+
 def config_file(entries: dict[str, Any], base: str | None) -> bytes:
     """Return `adapter_config.json`, for the model `base`, which may have an `@revision`."""
     name, _, revision = (base or "").partition("@")

@@ -185,6 +185,9 @@ def common_problems(profile: Profile, layout: Layout, lacking: Sequence[Needs]) 
     if train.objective == "distill" and not profile.distill.teacher:
         yield "train.objective=distill needs distill.teacher"
     yield from _task_problems(profile.eval)
+    for name in ("tensorboard", "wandb"):
+        if getattr(profile.tracking, name) and not find_spec(name):
+            yield f"tracking.{name} needs the extra `{name}`"
     machine = profile.machine
     if layout.ranks % machine.nodes:
         yield f"machine.nodes={machine.nodes} does not divide the {layout.ranks} ranks of {layout}"

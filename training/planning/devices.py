@@ -16,6 +16,9 @@ from ...profiles.settings import Profile
 
 _log = logging.getLogger(__name__)
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")
+_ASSUMED_BYTES = 80 << 30
+#: The makers' peaks for dense bf16, in TFLOP/s, by a word of the name.
+_PEAKS = {"H100 PCIe": 756, "H100": 989, "H200": 989, "A100": 312, "B200": 2250, "L40S": 362}
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,23 @@ def find_gpus(*, try_engine: bool = False) -> Gpus:
     if found.problem:
         _log.warning("no GPU is used, because %s. `megaferry doctor` has more.", found.problem)
     return found
+
+
+def gpu_bytes(profile: Profile) -> int:
+    """Return each GPU's memory. One that is sold with 80 GB has 80 GiB."""
+    given = profile.machine.gpu_memory
+    if given and given % 10**9 == 0:
+        return given // 10**9 << 30
+    return given or find_gpus().memory or _ASSUMED_BYTES
+
+
+def peak_flops(profile: Profile, name: str) -> float | None:
+    """Return what a GPU of this name can do each second at the job's precision, if known."""
+    if given := profile.machine.tflops:
+        return given * 1e12
+    peak = next((peak * 1e12 for word, peak in _PEAKS.items() if word in name), None)
+    # Without tensor cores it is about a fifteenth.
+    return peak and (peak / 15 if profile.train.precision == "fp32" else peak)
 
 
 def hiding_unusable_gpus(profile: Profile) -> dict[str, str]:

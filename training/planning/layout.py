@@ -9,17 +9,21 @@ from ...bridge.architecture import Architecture
 from ...bridge.megatron.layouts import (
     Layout,
     end_stages,
+    expert_tp,
     layouts_for,
     misfits,
 )
 from ...common.errors import InputError, listed
 from ...profiles.settings import Profile
-from .costs import memory_per_rank
-from .devices import find_gpus
+from .devices import find_gpus, gpu_bytes
+from .memory import Memory, memory_per_rank
 
 # The rest is for the allocator's slack, CUDA's context and NCCL's buffers.
 _USABLE_MEMORY = 0.85
-_ASSUMED_GPU_BYTES = 80 << 30
+SAVE_MEMORY = (
+    "Set parallel.recompute=full or train.precision=bf16, shorten train.seq_len, train adapters, "
+    "or add nodes."
+)
 # Enough for a forward pass to keep a device busy.
 _MICRO_BATCH_TOKENS = 2048
 
@@ -38,6 +42,12 @@ def gpus_per_node(profile: Profile) -> int:
     return count_gpus() if profile.machine.gpus is None else profile.machine.gpus
 
 
+def is_typed(profile: Profile) -> bool:
+    """Tell whether the settings give any size of the layout."""
+    given = profile.parallel
+    return bool(given.tp * given.pp * given.cp * given.ep > 1 or given.dp or given.etp)
+
+
 def choose_layout(model: Architecture, profile: Profile) -> Layout:
     """Complete the layout in the settings.
 
@@ -49,7 +59,7 @@ def choose_layout(model: Architecture, profile: Profile) -> Layout:
     """
     given, gpus = profile.parallel, gpus_per_node(profile) * profile.machine.nodes
     split = given.tp * given.pp * given.cp
-    if gpus and split == given.ep == 1 and not (given.dp or given.etp):
+    if gpus and not is_typed(profile):
         return _best_for_gpus(model, profile, gpus)
     wanted = max(1, (gpus or 2) // split)
     sizes = [dp for dp in range(wanted, 0, -1) if _divides_batch(dp, profile)]
@@ -131,14 +141,20 @@ def layout_problems(model: Architecture, profile: Profile, layout: Layout) -> It
         yield "parallel.vp and the layers of the first and last stage need parallel.pp above 1"
 
 
-def _stage_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
-    between, virtual = layout.pp - 2, profile.parallel.vp
+def _stages(model: Architecture, profile: Profile, layout: Layout) -> list[int]:
+    """Return the layers of each pipeline stage."""
+    between = layout.pp - 2
     ends = stage_ends(model, profile, layout) or (model.num_layers // layout.pp,) * 2
     stages = [ends[0], *[(model.num_layers - sum(ends)) // max(1, between)] * between, ends[1]]
+    return stages if layout.pp > 1 else [model.num_layers]
+
+
+def _stage_problems(model: Architecture, profile: Profile, layout: Layout) -> Iterator[str]:
+    stages, virtual = _stages(model, profile, layout), profile.parallel.vp
     if sum(stages) != model.num_layers or min(stages) < 1:
         yield (
-            f"a first stage of {ends[0]} layers, a last of {ends[1]} and {between} equal ones "
-            f"between them do not make this model's {model.num_layers}"
+            f"a first stage of {stages[0]} layers, a last of {stages[-1]} and {layout.pp - 2} "
+            f"equal ones between them do not make this model's {model.num_layers}"
         )
     elif any(layers % virtual for layers in stages):
         yield f"parallel.vp={virtual} does not divide stages of {stages} layers"
@@ -152,35 +168,57 @@ def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def _best_for_gpus(model: Architecture, profile: Profile, gpus: int) -> Layout:
-    # Tensor parallelism talks too much to leave a node.
+def memory_of(model: Architecture, profile: Profile, layout: Layout) -> Memory:
+    """Estimate what the fullest rank of a layout holds."""
+    micro, stages = micro_batch(profile, layout), _stages(model, profile, layout)
+    return memory_per_rank(model, profile, layout, micro, stages)
+
+
+def leaving_nodes(model: Architecture, profile: Profile, layout: Layout) -> list[str]:
+    """Name the kinds of parallelism that talk in every layer, and would do so between nodes."""
+    on_a_node = max(1, layout.ranks // profile.machine.nodes)
+    spans = {"tensor": layout.tp, "expert": (layout.ep > 1) * layout.ep * expert_tp(model, layout)}
+    return [kind for kind, ranks in spans.items() if ranks and on_a_node % ranks]
+
+
+def ranked_layouts(model: Architecture, profile: Profile, gpus: int) -> dict[Layout, float]:
+    """Return the bytes of each layout that divides a job, the preferred layouts first."""
     within_node, ranks = _divisors(gpus_per_node(profile)), _divisors(gpus)
     candidates = (
-        Layout(tp=tp, pp=pp, cp=cp, dp=dp, ep=ep)
+        Layout(tp=tp, pp=pp, cp=cp, dp=dp, ep=ep, etp=etp)
         for tp, pp, cp, dp in product(within_node, ranks, within_node, ranks)
-        if gpus % (tp * pp * cp * dp) == 0
-        for ep in _divisors(cp * dp)
+        if gpus % (tp * pp * cp * dp) == 0 and _divides_batch(dp, profile)
+        for ep in (_divisors(cp * dp) if model.num_moe_experts else [1])
+        for etp in ([None, 1] if tp > 1 and ep > 1 else [None])
     )
-    needs = {
-        layout: memory_per_rank(model, profile, layout, micro_batch(profile, layout))
-        for layout in candidates
+
+    def preference(f: Layout) -> tuple[int, ...]:
+        # A small batch leaves GPUs idle rather than have the model split for no reason.
+        leaves = len(leaving_nodes(model, profile, f))
+        return leaves, -f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, f.ep, f.etp or 0
+
+    return {
+        layout: memory_of(model, profile, layout).total
+        for layout in sorted(candidates, key=preference)
         if not misfits(model, layout, uneven=True)
         and not any(layout_problems(model, profile, layout))
     }
-    if not needs:
+
+
+def with_room(needs: dict[Layout, float], profile: Profile) -> list[Layout]:
+    """Return those of the layouts that leave a GPU some slack."""
+    usable = _USABLE_MEMORY * gpu_bytes(profile)
+    return [layout for layout, needed in needs.items() if needed <= usable]
+
+
+def _best_for_gpus(model: Architecture, profile: Profile, gpus: int) -> Layout:
+    if not (needs := ranked_layouts(model, profile, gpus)):
         return Layout()  # `layout_problems` says what is wrong with any layout.
-    usable = _USABLE_MEMORY * _gpu_bytes(profile)
-    if fitting := [layout for layout, needed in needs.items() if needed <= usable]:
-        # A small batch leaves GPUs idle rather than have the model split for no reason.
-        return min(fitting, key=lambda f: (-f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, f.ep))
-    leanest = min(needs, key=needs.__getitem__)
+    if fitting := with_room(needs, profile):
+        return fitting[0]
+    leanest, usable = min(needs, key=needs.__getitem__), _USABLE_MEMORY * gpu_bytes(profile)
     raise NoLayoutFits(
         f"no layout of {gpus} GPUs is likely to fit: the leanest, {leanest}, needs about "
         f"{needs[leanest] / 2**30:.0f} GiB on each, of {usable / 2**30:.0f} that can be used",
-        "Set parallel.recompute=full or train.precision=bf16, shorten train.seq_len, train "
-        "adapters, or add nodes. To try all the same, give the layout yourself.",
+        f"{SAVE_MEMORY} To try all the same, give the layout yourself.",
     )
-
-
-def _gpu_bytes(profile: Profile) -> int:
-    return profile.machine.gpu_memory or find_gpus().memory or _ASSUMED_GPU_BYTES

@@ -15,11 +15,12 @@ def with_steps(profile: Profile, data: Prepared) -> Profile:
     """Return the settings with the steps that `train.epochs` comes to, rounded up."""
     if not (train := profile.train).epochs:
         return profile
-    steps = round(train.epochs * _sequences(data) / train.global_batch, 6)
+    steps = round(train.epochs * sequences_of(data) / train.global_batch, 6)
     return profile.changing(train={"steps": max(1, math.ceil(steps))})
 
 
-def _sequences(data: Prepared) -> int:
+def sequences_of(data: Prepared) -> int:
+    """Count the sequences of one epoch."""
     return sum(pool.count for pool in data.training)
 
 

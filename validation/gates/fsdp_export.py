@@ -6,10 +6,11 @@ from typing import Any, cast
 import torch
 from torch import nn
 
+from ...bridge.convert.exporting import widening
 from ...common.device import device
 from ...training.backends.fsdp2.building import is_text_only, model_of
 from ...training.backends.fsdp2.causal import CausalLM
-from ...training.backends.fsdp2.exporting import WEIGHTS, export_dtype, gathered
+from ...training.backends.fsdp2.exporting import WEIGHTS, export_dtype, gathered, source_dtype
 from ...training.backends.fsdp2.learner import first_loss
 from ...training.backends.fsdp2.saving import SAVED_LOSS, SavedLoss
 from ...training.job import Job
@@ -66,7 +67,10 @@ def check_export(
     rounded = f"the fp32 master weights are rounded to {str(dtype).removeprefix('torch.')}"
     limits = dict.fromkeys(errors, limit) | {"differing_tensors": 0}
     gate = judged("export", cases, errors | metrics, limits)
-    return gate + Findings(lossy_steps=[] if dtype == torch.float32 else [rounded])
+    if dtype != torch.float32:
+        return gate + Findings(lossy_steps=[rounded])
+    source = None if job.profile.convert.dtype else source_dtype(job)
+    return gate + Findings(warnings=widening(source, "float32") if source else [])
 
 
 def _reloaded(job: Job, exported: Path) -> nn.Module:

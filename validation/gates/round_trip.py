@@ -13,7 +13,7 @@ from ...bridge.formats.chunks import ChunkStore
 from ...bridge.formats.files import DamagedError
 from ...bridge.megatron.checkpoint import contradicting
 from ...bridge.plan import View
-from ...bridge.tensors import DTYPES, PRECISIONS, TensorInfo, bits, blocks, read
+from ...bridge.tensors import DTYPES, TensorInfo, bits, blocks, read
 from ..causes import confirmed_cause
 from ..evidence import FailedCase, Findings, Location, judged
 from ..subject import RECONVERT, Subject, weight_behind
@@ -66,7 +66,7 @@ def check(subject: Subject) -> Findings:
 
 
 def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
-    store, plan, rounding = subject.source.store, subject.source.plan, subject.profile.convert.dtype
+    store, plan, rounding = subject.source.store, subject.source.plan, subject.rounding(name)
     rounded = (
         rounding and name in plan.hf_shapes and plan.to_hf.sources(name)[0] not in plan.fp32_keys
     )
@@ -78,7 +78,7 @@ def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
         except DamagedError as damage:
             return _Difference(name, damage=damage)
         if rounding and rounded:
-            expected = expected.astype(np.float32).astype(DTYPES[PRECISIONS[rounding]].numpy)
+            expected = expected.astype(np.float32).astype(DTYPES[rounding].numpy)
         if found.dtype != expected.dtype:  # Widening is exact, and some tools store norms in fp32.
             found, expected = found.astype(np.float32), expected.astype(np.float32)
         differs = bits(found) != bits(expected)

@@ -60,6 +60,10 @@ def check_training(trained: Trained, recheck_command: str) -> Findings:
             for report in trained.reports
             for score in report.scores
         ],
+        speed_thresholds={
+            kind: getattr(trained.job.profile.stragglers, f"gpu_{kind}_perf_threshold")
+            for kind in ("relative", "individual")
+        },
         layout=trained.layout.sizes,
         samples=[*trained.samples],
     )

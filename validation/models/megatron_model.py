@@ -21,8 +21,7 @@ from ...bridge.model.images import Image, Images
 from ...bridge.model.live import fill_from_store
 from ...bridge.model.loading import Loader, sharded_tensors
 from ...bridge.model.packs import Positions
-from ...bridge.plan import Plan, misfit
-from ...bridge.tensors import PRECISIONS
+from ...bridge.plan import misfit
 from ...bridge.vision.config import Vision
 from ...common.device import device
 from ...common.errors import InputError
@@ -145,18 +144,22 @@ def fillable(subject: Subject, chunks: Sequence[nn.Module]) -> tuple[list[Any], 
     else:
         loader = Loader(checkpoint, plan)
         slices, fill = loader.slices(chunks), loader.fill
-    if rounding := subject.profile.convert.dtype:
-        return slices, partial(_fill_and_round, fill, plan, getattr(torch, PRECISIONS[rounding]))
-    return slices, fill
+    return slices, partial(
+        _fill_and_round, fill, subject
+    ) if subject.profile.convert.dtype else fill
 
 
 @torch.no_grad()
-def _fill_and_round(fill: Fill, plan: Plan, dtype: torch.dtype, slices: Sequence[Any]) -> None:
+def _fill_and_round(fill: Fill, subject: Subject, slices: Sequence[Any]) -> None:
     """Repeat a declared cast, so that both sides have it whichever was written with it."""
     fill(slices)
+    plan = subject.source.plan
     for piece in slices:
-        if piece.key not in plan.fp32_keys:
-            shift = plan.shifts.get(piece.key, 0)
+        key = plan.first_key(piece.key.removeprefix(subject.checkpoint.prefix))
+        # Under another tool's keys, it is taken to have the embedding's type.
+        name = (plan.to_megatron.sources(key) or [plan.moves[0].source])[0]
+        if key not in plan.fp32_keys and (rounding := subject.rounding(name)):
+            shift, dtype = plan.shifts.get(key, 0), getattr(torch, rounding)
             piece.data.copy_((piece.data - shift).to(dtype).to(piece.data) + shift)
 
 

@@ -145,7 +145,7 @@ def _type_to_load(subject: Subject, *, streams: bool) -> torch.dtype | None:
     source, rounding = subject.source, subject.profile.convert.dtype
     if source.config.quantization and not needs_a_copy(source):
         return torch.bfloat16
-    if rounding:
+    if rounding and rounding != "source":
         return getattr(torch, PRECISIONS[rounding])
     # Asked for another type than the files have, transformers maps and casts them all at once.
     types = {source.store.tensors[name].dtype for name in source.plan.hf}

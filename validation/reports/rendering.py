@@ -6,7 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...common.text import printable
-from . import wording
+from . import result, wording
 
 
 def render(page: str, **values: object) -> str:
@@ -22,7 +22,9 @@ def render(page: str, **values: object) -> str:
         keep_trailing_newline=True,
     )
     template = templates.get_template(f"{page}.jinja")
-    return template.render(values, wording=wording, block=_block, code=_code, prose=_prose)
+    return template.render(
+        values, result=result, wording=wording, block=_block, code=_code, prose=_prose
+    )
 
 
 class _Verbatim(str):

@@ -114,7 +114,7 @@ def uses_plugins(profile: Profile) -> bool:
 def checked_plugin_settings(profile: Profile, base: Path) -> tuple[Profile, Layout]:
     """Check the settings of plugins, and make their paths absolute, starting at `base`."""
     profile = _absolute(profile, base)
-    return profile, _checked_layout(profile, _plugin_problems(profile))
+    return profile, checked_layout(profile, _plugin_problems(profile))
 
 
 def _dataset_digest(profile: Profile) -> str:
@@ -132,7 +132,7 @@ def _causal_job(
     start: Path, profile: Profile
 ) -> tuple[Profile, Layout, Vocabulary, Prepared, Teacher | None]:
     """Do all that needs a model of transformers' config and tokenizer, but no weights."""
-    layout, config = _checked_layout(profile, ()), _causal_config(start).get_text_config()
+    layout, config = checked_layout(profile), _causal_config(start).get_text_config()
     longest = max(0, getattr(config, "max_position_embeddings", None) or 0) or None
     profile = with_seq_len(profile, longest := profile.train.context or longest)
     if longest and profile.train.seq_len > longest:
@@ -213,7 +213,8 @@ def _causal_config(folder: Path) -> Any:
     return config
 
 
-def _checked_layout(profile: Profile, others: Iterable[str]) -> Layout:
+def checked_layout(profile: Profile, others: Iterable[str] = ()) -> Layout:
+    """Return the layout, or refuse the settings, together with these other problems."""
     train, replicas = profile.train, profile.fsdp.replicas
     gpus = gpus_per_node(profile) * profile.machine.nodes
     fitting = (

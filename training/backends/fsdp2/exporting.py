@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....bridge.formats.chunks import ChunkStore
+from ....bridge.formats.pretrained import read_weights
 from ....bridge.hf import hub
-from ....bridge.tensors import PRECISIONS
+from ....bridge.tensors import PRECISIONS, main_dtype
 from ....common.atomic import write_file, writing
 from ....common.staging import Staging
 from ...job import Job
@@ -39,8 +41,18 @@ def gathered(job: Job, iteration: Path) -> nn.Module:
 def export_dtype(job: Job) -> torch.dtype:
     """Return the type of the exported weights. A plugin's stay the master weights."""
     profile = job.profile
+    if profile.convert.dtype == "source":
+        return getattr(torch, source_dtype(job) or "float32")
     trained = "float32" if profile.model.model_id else profile.train.dtype
     return getattr(torch, PRECISIONS[profile.convert.dtype] if profile.convert.dtype else trained)
+
+
+def source_dtype(job: Job) -> str | None:
+    """Return the type of most weights of the Hugging Face model that a job began with."""
+    paths = (job.checkpoint / name for name in hub.WEIGHT_FILES)
+    if job.profile.model.model_id or not (path := next(filter(Path.exists, paths), None)):
+        return None
+    return main_dtype(ChunkStore(read_weights(path)[0]).tensors)
 
 
 def export(job: Job, iteration: Path, destination: Path) -> None:

@@ -83,7 +83,8 @@ class Fsdp2Learner(Learner):
             loss = first_loss(self.job, self.objective, self.model, rows)
         files = {SAVED_LOSS: SavedLoss(rows=rows, loss=loss).model_dump_json().encode()}
         if self.job.profile.train.adapts:
-            files[adapters.CONFIG] = adapters.config_file(self.model.adapter_config, None)
+            base = adapters.name_of(self.job.checkpoint)
+            files[adapters.CONFIG] = adapters.config_file(self.model.adapter_config, base)
         self._saver.write(progress, files)
 
     @override

@@ -1,5 +1,7 @@
 """Check a Megatron-Core job and lay it out, before any rank starts."""
 
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, override
@@ -24,6 +26,7 @@ from ...planning.checks import (
     with_defaults,
 )
 from ...planning.digests import checkpoint_digest, known_by, weights_digest
+from ...planning.fitting import layout_warnings
 from ...planning.layout import choose_layout
 from ...planning.schedule import with_steps
 from ...planning.start import RANDOM
@@ -36,6 +39,8 @@ from .prediction import first_weights
 if TYPE_CHECKING:
     from ...objectives.base import Objective
     from ..learner import Learner
+
+_log = logging.getLogger(__name__)
 
 
 class Megatron(Backend):
@@ -76,6 +81,8 @@ class Megatron(Backend):
             hub.download(source, weights=False)
             target = Target(config, assets_of(source, config), names)
         check_stages(target.config, profile)
+        for warning in _layout_warnings(target, profile):  # Before a long download.
+            _log.warning("%s", warning)
         profile, data = with_defaults(target.config.architecture, profile), profile.data
         # The default text is never bad, so loading the tokenizer for it can wait.
         lora = profile.lora.targets or profile.lora.init
@@ -101,6 +108,8 @@ class Megatron(Backend):
         if profile.train.init == "random" and RANDOM not in str(opened.record):
             raise _would_discard(opened.folder)
         words, data, teacher = _tokens(target, profile)
+        warnings = [*data.warnings, *_layout_warnings(target, profile)]
+        data = data.model_copy(update={"warnings": warnings})
         digests = {DATA: data.digest(), MODEL: weights_digest(opened, target.config.plan())}
         digests[MODEL_FILES] = checkpoint_digest(opened, target)
         inputs = Inputs(opened.folder, with_steps(profile, data), layout, words, data, digests)
@@ -144,6 +153,11 @@ def _tokens(target: Target, profile: Profile) -> tuple[Vocabulary, Prepared, Tea
         layout = choose_layout(target.config.architecture, profile)
         check_teacher(teacher.config(profile).architecture, profile, layout)
     return words, data, teacher
+
+
+def _layout_warnings(target: Target, profile: Profile) -> Iterator[str]:
+    profile = with_defaults(model := trained_model(target.config, profile), profile)
+    return layout_warnings(model, profile, choose_layout(model, profile))
 
 
 def _depths(target: Target, profile: Profile, data: Prepared) -> int:

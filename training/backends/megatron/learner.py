@@ -197,7 +197,7 @@ class MegatronLearner(Learner):
         files = {run_config.FILE: run_config.write(self._model, profile.train.dtype)}
         if profile.train.adapts:
             origin = self._start.record
-            base = origin.source if origin and not origin.trained else None
+            base = origin.source if origin and not origin.trained else str(job.checkpoint)
             chosen = adapters.adapted_modules(self._plan, profile)
             modules = [module for found in chosen.values() for module in found]
             names = {module.source: module.name for module in modules}
