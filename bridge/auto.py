@@ -115,7 +115,7 @@ class AutoBridge:
         if not isinstance(self._origin, Checkpoint):
             raise InputError(
                 f"{self._origin.name} is a Hugging Face model already",
-                "Open the checkpoint to export with AutoBridge.from_megatron, or pass a live model=.",
+                "Open a checkpoint with AutoBridge.from_megatron, or pass a live model=.",
             )
         conversion = plan_export(self._origin, Path(path), self._options, self._like)
         return conversion.run(force=force, workers=self._options.workers)

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -16,6 +18,7 @@ import psutil
 import pytest
 from mlflow import MlflowClient
 
+from browser import chromium, text_of
 from commands import MEGAFERRY, megaferry
 from megaferry.training.events import Follower, Joined, Step
 from processes import assert_gone, free_ports, running, until
@@ -33,6 +36,7 @@ class Team:
         self.source = add_tokenizer(save_tiny(folder / "source"))
         addresses = json.loads(process.stdout.readline())
         self.api, self.mlflow = addresses["prefect_api"], MlflowClient(addresses["mlflow"])
+        self.pages = addresses
         self.environment = {
             "PREFECT_API_URL": self.api,
             "PREFECT_HOME": folder / "user",
@@ -57,6 +61,11 @@ class Team:
 
     def flow_run(self, run_id):
         return self.ask(f"flow_runs/{run_id}", "GET")
+
+    def tasks(self, run_id):
+        """The task runs that no other holds, in their order."""
+        nodes = dict(self.ask(f"flow_runs/{run_id}/graph-v2", "GET")["nodes"]).values()
+        return sorted((n for n in nodes if not n["encapsulating"]), key=lambda n: n["start_time"])
 
     def deployments(self):
         found = self.ask("deployments/filter", limit=50)
@@ -110,7 +119,7 @@ def test_a_deployment_runs_and_mlflow_has_its_evidence(team):
         "migrate", "--watch", model=team.source, out=out, overrides=["train.steps=2"]
     )
     assert ran.status == 0, ran.stdout
-    assert team.flow_run(run_id)["name"] == "migrate source"
+    assert team.flow_run(run_id)["name"] == "migrate source (steps=2)"
     (run,) = team.search(
         f"tags.model = '{team.source}' and tags.family = 'llama' "
         "and tags.layout = 'dp2' and tags.verdict = 'passed'"
@@ -125,12 +134,50 @@ def test_a_deployment_runs_and_mlflow_has_its_evidence(team):
     assert "logits.max_abs_diff" not in stages["train"].metrics
 
     (summary,) = team.ask("artifacts/filter", artifacts={"flow_run_id": {"any_": [run_id]}})
-    assert f"/runs/{run.info.run_id})" in summary["data"]
+    assert f"/runs/{run.info.run_id}?workflowType=machine_learning)" in summary["data"]
     assert summary["task_run_id"] is None
     logs = team.ask("logs/filter", logs={"flow_run_id": {"any_": [run_id]}})
     assert any("step 2 of 2" in line["message"] for line in logs)
+    stages = ["download", "config map", "import", "verify", "train", "export", "report"]
+    until(lambda: [node["label"] for node in team.tasks(run_id)] == stages, 30)
+    for before, node in pairwise(team.tasks(run_id)):
+        assert node["parents"] == [{"id": before["id"]}]
+    assert run.data.tags["mlflow.note.content"].startswith("The checkpoint is the same model")
     for file in team.folder.rglob("*"):
         assert not file.is_file() or TOKEN.encode() not in file.read_bytes()
+
+
+@pytest.mark.slow
+def test_mlflows_address_shows_the_runs_and_a_run_its_loss_first(team):
+    out, settings = team.folder / "named", ["train.steps=3", "tracking.register_as=tiny"]
+    settings.append(f"tracking.tensorboard={team.folder / 'board'}")
+    name = ("--flow-run-name", "my-best-idea")
+    ran, run_id = team.run(
+        "train", "--watch", *name, model=team.source, out=out, overrides=settings
+    )
+    assert (ran.status, team.flow_run(run_id)["name"]) == (0, "my-best-idea")
+    (run,) = team.search("attributes.run_name = 'my-best-idea'")
+    (version,) = team.mlflow.search_model_versions("name = 'tiny'")
+    assert (version.run_id, version.tags["path"]) == (run.info.run_id, str(out / "hf"))
+    with chromium() as page:
+        page.get(team.pages["mlflow_runs"])
+        until(lambda: "my-best-idea" in text_of(page), 60)
+        page.get(
+            team.pages["mlflow_runs"].replace("/runs?", f"/runs/{run.info.run_id}/model-metrics?")
+        )
+        until(lambda: "Model metrics (" in (text := text_of(page)) and "main/loss" in text, 60)
+        assert text_of(page).index("main/loss") < text_of(page).index("Model metrics (")
+
+
+@pytest.mark.slow
+def test_many_submissions_at_once_all_start(team):
+    path = f"deployments/{team.deployments()['verify']['id']}/create_flow_run"
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    body = {"parameters": {"model": "a", "checkpoint": "b"}, "state": later}
+    with ThreadPoolExecutor(8) as pool:
+        assert (
+            len({run["id"] for run in pool.map(lambda _: team.ask(path, **body), range(80))}) == 80
+        )
 
 
 def test_a_port_that_is_taken_is_named(team):
@@ -162,6 +209,18 @@ def test_convert_goes_both_ways_and_a_failed_gate_fails_the_run(team):
     state = team.flow_run(run_id)["state"]
     assert (ran.status, state["type"]) == (1, "FAILED")
     assert "layer 1" in state["message"]
+    until(
+        lambda: (
+            [node["state_type"] for node in team.tasks(run_id)]
+            == ["COMPLETED", "FAILED", "COMPLETED"]
+        ),
+        30,
+    )
+    assert (
+        "up_proj" in team.ask(f"task_runs/{team.tasks(run_id)[1]['id']}", "GET")["state"]["message"]
+    )
+    logs = team.ask("logs/filter", logs={"flow_run_id": {"any_": [run_id]}})
+    assert not [line for line in logs if "Traceback" in line["message"]]
     assert len(team.search("tags.job = 'verify' and tags.verdict = 'failed'")) == 1
 
 

@@ -55,6 +55,24 @@ FAULTS = {
 }
 
 
+def _held(learner):
+    """Count the bytes of the weights, of their gradients and of the optimizer's own tensors."""
+
+    def storages(tensors):
+        return {(held := t.untyped_storage()).data_ptr(): held.nbytes() for t in tensors}
+
+    weights = storages(p for chunk in learner.chunks for p in chunk.parameters())
+    buffers = (b for r in learner._replicas for b in (*r.buffers, *r.expert_parallel_buffers))
+    states = [part.optimizer.state for part in learner._state._parts]
+    own = storages(t for s in states for p in s for t in (p, *s[p].values()) if t.dim())
+    parts = {
+        "weights": sum(weights.values()),
+        "gradients": sum(storages(buffer.grad_data for buffer in buffers).values()),
+        "optimizer": sum(size for place, size in own.items() if place not in weights),
+    }
+    return {"held": parts}
+
+
 def _record(trainer, workspace):
     """Keep the first logits of the last stage, and each stage's copy of a tied embedding."""
     seen = {"bytes_read": sum(_READS)}
@@ -69,6 +87,7 @@ def _record(trainer, workspace):
     for chunk in chunks:
         if chunk.share_embeddings_and_output_weights and (chunk.pre_process or chunk.post_process):
             seen["tied"] = chunk.shared_embedding_or_output_weight().detach().clone()
+    seen |= _held(trainer.learner) if chunks else {}
     torch.save(seen, workspace / f"seen{dist.get_rank()}.pt")
 
 

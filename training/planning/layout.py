@@ -188,14 +188,14 @@ def ranked_layouts(model: Architecture, profile: Profile, gpus: int) -> dict[Lay
         Layout(tp=tp, pp=pp, cp=cp, dp=dp, ep=ep, etp=etp)
         for tp, pp, cp, dp in product(within_node, ranks, within_node, ranks)
         if gpus % (tp * pp * cp * dp) == 0 and _divides_batch(dp, profile)
-        for ep in (_divisors(cp * dp) if model.num_moe_experts else [1])
+        for ep in (_divisors(tp * cp * dp) if model.num_moe_experts else [1])
         for etp in ([None, 1] if tp > 1 and ep > 1 else [None])
     )
 
     def preference(f: Layout) -> tuple[int, ...]:
         # A small batch leaves GPUs idle rather than have the model split for no reason.
         leaves = len(leaving_nodes(model, profile, f))
-        return leaves, -f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, f.ep, f.etp or 0
+        return leaves, -f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, expert_tp(model, f), f.ep
 
     return {
         layout: memory_of(model, profile, layout).total
