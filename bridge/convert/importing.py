@@ -21,7 +21,7 @@ from ..hf import hub
 from ..hf.source import Source, assets_of, open_source, preview_source
 from ..megatron import record, run_config
 from ..megatron.arguments import FLAGS_FILE, launch_of
-from ..megatron.weights import extra_state_keys, stored_key, weights_of
+from ..megatron.weights import EMBEDDING, extra_state_keys, stored_key, weights_of
 from ..plan import Plan
 from ..tensors import TensorStore, main_dtype
 from .recognizing import RELEASE, TRACKER, converted_files
@@ -111,7 +111,8 @@ def index_files(
     items = {torch_dist.COMMON_STATE: torch_file.saved([common])}
     return _listing(chunks | aliases, items, empty) | {
         "metadata.json": torch_dist.BACKEND,
-        **({} if prefix else {FLAGS_FILE: launch_of(model).script()}),
+        # Megatron-LM loads neither a multimodal model nor adapters alone.
+        **({FLAGS_FILE: launch_of(model).script()} if EMBEDDING in chunks else {}),
         # Older versions of Megatron-Core look for the common state here.
         "common.pt": torch_file.saved(common),
     }

@@ -86,7 +86,8 @@ def test_a_checkpoint_says_what_it_holds_and_has_the_flags_that_load_it(family, 
     assert (held["source"], held["dtype"], held["has_optimizer"]) == ("a", "float32", False)
     assert found["megatron_lm"] == launch
     assert f"--pretrained-checkpoint {checkpoint}" in run("inspect", checkpoint)
-    script = f'. {shlex.quote(held["flags_file"])}; printf "%s\\n" "$MEGAFERRY_LAYERS" "${{MODEL_ARGS[@]}}"'
+    script = f". {shlex.quote(held['flags_file'])}; "
+    script += 'printf "%s\\n" "$MEGAFERRY_LAYERS" "${MODEL_ARGS[@]}"'
     layers, *flags = subprocess.check_output(["bash", "-c", script], text=True).splitlines()
     assert (layers, flags) == (launch["environment"].get("MEGAFERRY_LAYERS", ""), launch["flags"])
 

@@ -36,6 +36,7 @@ def run(case, rank):
         "streamed": dict(bridge.export_hf_weights(chunks)),
     }
     torch.save(result, folder / f"{rank}.pt")
+    bridge.save_hf_pretrained(folder / "live", model=chunks)
 
     metadata = sharded_metadata(**case["metadata"])
     state = {f"model{i}": c.sharded_state_dict(metadata=metadata) for i, c in enumerate(chunks)}

@@ -71,7 +71,10 @@ def _running_sums(model: Architecture) -> list[list[float]]:
                 prod(weight.shape) / model.hidden_size + model.hidden_size / 2
             )
         elif is_matrix:
-            own["adapted"] += sum(weight.shape) * (not (model.num_moe_experts and weight.is_in_mlp))
+            # Each of the linears that Megatron fuses has an adapter of its own.
+            fused = 3 if "qkv" in weight.name else 1 + ("fc1" in weight.name and model.gated_linear_unit)
+            is_adapted = not (model.num_moe_experts and weight.is_in_mlp)
+            own["adapted"] += (weight.shape[0] + fused * weight.shape[1]) * is_adapted
             own["kept"] += sum(weight.shape) - model.hidden_size
     for own in each:
         own["kept"] += _STREAMS_IN_A_LAYER * model.hidden_size
@@ -127,7 +130,7 @@ def _of_stage(
 
     adapters = adapter_parameters(model, profile, first, end) * train.adapts
     trained = states = adapters if train.adapts else held
-    if profile.shards_optimizer:
+    if profile.shards_optimizer and layout.dp * layout.cp > 1:
         states = (adapters if train.adapts else dense + own.routed / layout.tp) / (
             layout.dp * layout.cp
         )

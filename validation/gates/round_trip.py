@@ -79,6 +79,8 @@ def _compare(subject: Subject, exported: Exported, name: str) -> _Difference:
             return _Difference(name, damage=damage)
         if rounding and rounded:
             expected = expected.astype(np.float32).astype(DTYPES[rounding].numpy)
+            if subject.profile.convert.dtype == "source":
+                found = found.astype(np.float32).astype(expected.dtype)
         if found.dtype != expected.dtype:  # Widening is exact, and some tools store norms in fp32.
             found, expected = found.astype(np.float32), expected.astype(np.float32)
         differs = bits(found) != bits(expected)

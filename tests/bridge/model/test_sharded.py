@@ -45,6 +45,7 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 def test_each_rank_reads_only_its_slice_and_streams_the_whole_model_back(case, folders):
     source = tensors_in(folders[case] / "source")
+    assert_same_tensors(tensors_in(folders[case] / "live"), source)
     for rank in range(2):
         result = torch.load(folders[case] / f"{rank}.pt")
         assert_same_tensors(result["streamed"], source)
