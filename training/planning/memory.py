@@ -72,7 +72,11 @@ def _running_sums(model: Architecture) -> list[list[float]]:
             )
         elif is_matrix:
             # Each of the linears that Megatron fuses has an adapter of its own.
-            fused = 3 if "qkv" in weight.name else 1 + ("fc1" in weight.name and model.gated_linear_unit)
+            fused = (
+                3
+                if "qkv" in weight.name
+                else 1 + ("fc1" in weight.name and model.gated_linear_unit)
+            )
             is_adapted = not (model.num_moe_experts and weight.is_in_mlp)
             own["adapted"] += (weight.shape[0] + fused * weight.shape[1]) * is_adapted
             own["kept"] += sum(weight.shape) - model.hidden_size

@@ -96,7 +96,7 @@ def _loss(train: Training) -> Figure:
     losses = [math.nan if x is None else x for x in train.losses]
     figure, axes = _axes("step", "loss")
     style = ".-" if len(losses) <= 100 else "-"
-    axes.plot(range(1, len(losses) + 1), losses, style, color=_COLOURS[0], linewidth=1.2)
+    axes.plot(range(1, len(losses) + 1), losses, style, color=_COLOURS[0], lw=1.2, label="training")
     if held_out := train.validation_losses:
         values = [math.nan if x is None else x for x in held_out.values()]
         axes.plot([*held_out], values, "o-", color=_COLOURS[1], label="validation")
