@@ -11,8 +11,8 @@ from ...profiles.settings import Profile
 from .devices import gpu_bytes
 from .layout import SAVE_MEMORY, gpus_per_node, leaving_nodes, memory_of, ranked_layouts, with_room
 
-# On a GPU: CUDA's context and NCCL's buffers. On a CPU: Python with torch and Megatron-Core.
-_ON_A_GPU, _ON_A_CPU = 2 << 30, 700 << 20
+# On a GPU: CUDA's context and NCCL's buffers. On a CPU: Python, its packages and malloc's slack.
+_ON_A_GPU, _ON_A_CPU = 2 << 30, 1126 << 20
 _TIGHT = 0.9
 
 
