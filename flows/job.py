@@ -1,12 +1,11 @@
 """What makes a function one of megaferry's flows."""
 
 import logging
-import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date
 from functools import wraps
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, cast
 
 from prefect import Flow
@@ -48,7 +47,7 @@ def _as_text(value: Any) -> Any:
     """Let a caller give paths. Prefect's forms are plainer for parameters that are text alone."""
     if isinstance(value, list | tuple):
         return [*map(_as_text, cast("Sequence[Any]", value))]
-    return os.fspath(cast("Any", value)) if isinstance(value, os.PathLike) else value
+    return str(value) if isinstance(value, PurePath) else value
 
 
 class _Relay(APILogHandler):

@@ -49,7 +49,8 @@ def port(
 
 
 def _as_stage(phase: Any) -> Callable[..., Findings]:
-    return lambda *given: stage(phase.__name__.replace("_", " "), partial(retryable(phase), *given))
+    task: Any = retryable(phase)
+    return lambda *given: stage(phase.__name__.replace("_", " "), partial(task, *given))
 
 
 def phases(given: PortJob, task: AsTask) -> Findings:

@@ -27,7 +27,7 @@ def stage[R](name: str, work: Callable[[], R]) -> R:
             symptoms = (case.symptom for case in found.failed_cases)
             raise GateError(next(symptoms, "a figure is beyond its limit"))
 
-    own = task(run, name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+    own = task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)(run)
     flow, before = _last.get() or (None, None)
     after = [allow_failure(before)] if before and flow == flow_run.id else None
     state = cast("Any", own)(return_state=True, wait_for=after)

@@ -154,7 +154,7 @@ def plan_export(
     store = as_hf(checkpoint, plan, checkpoint.weights(plan))
 
     origin = checkpoint.record
-    types = origin.tensors if origin else {}
+    types: Mapping[str, str] = origin.tensors if origin else {}
     if options.dtype == "source" and not origin:
         source = like and preview_source(hub.locate(like), options)
         types = {n: info.dtype for n, info in source.store.tensors.items()} if source else {}

@@ -6,7 +6,7 @@ Engine's form, and hides their loss in the backward pass. So they are given shif
 
 # Megatron-Core is untyped.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-# pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
+# pyright: reportUnknownArgumentType=false, reportPrivateUsage=false, reportUnknownLambdaType=false
 
 from copy import copy
 from functools import partial
@@ -38,13 +38,11 @@ def add_prediction(chunk: Any, model: Architecture, depths: int, *, fused_attent
             module.config.mtp_num_layers = depths
     if chunk.post_process:
         chunk.mtp_process, spec = True, _spec(chunk.config, model, fused_attention)
+        layers: Any = stock.MultiTokenPredictionBlockSubmodules([spec] * depths)
         # Without Transformer Engine, that question raises.
         with patch.object(stock, "is_inference_column_parallel_linear", lambda _: False):
             chunk.mtp = stock.MultiTokenPredictionBlock(
-                chunk.config,
-                stock.MultiTokenPredictionBlockSubmodules([spec] * depths),
-                chunk.vp_stage,
-                chunk.pg_collection,
+                chunk.config, layers, chunk.vp_stage, chunk.pg_collection
             )
     if chunk.post_process and not chunk.pre_process:
         sizes = chunk.vocab_size, chunk.max_sequence_length, chunk.position_embedding_type

@@ -165,8 +165,8 @@ def test_mlflows_address_shows_the_runs_and_a_run_its_loss_first(team):
         page.get(
             team.pages["mlflow_runs"].replace("/runs?", f"/runs/{run.info.run_id}/model-metrics?")
         )
-        until(lambda: "Model metrics (" in (text := text_of(page)) and "main/loss" in text, 60)
-        assert text_of(page).index("main/loss") < text_of(page).index("Model metrics (")
+        until(lambda: "(main/loss)" in text_of(page), 60)
+        assert text_of(page).partition("Auto-refresh")[2].split()[0] == "main"
 
 
 @pytest.mark.slow

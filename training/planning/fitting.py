@@ -67,4 +67,4 @@ def layout_warnings(model: Architecture, profile: Profile, layout: Layout) -> It
 def untyped(profile: Profile) -> Profile:
     """Return the settings without those that suit one layout alone."""
     unset = dict.fromkeys(("dp", "etp", "first_stage_layers", "last_stage_layers", "sequence"))
-    return profile.changing(parallel=unset | dict.fromkeys(("tp", "pp", "cp", "ep", "vp"), 1))
+    return profile.changing(parallel={**unset, "tp": 1, "pp": 1, "cp": 1, "ep": 1, "vp": 1})

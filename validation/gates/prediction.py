@@ -2,7 +2,7 @@
 
 # Megatron-Core and transformers are not fully typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
-# pyright: reportUnknownArgumentType=false
+# pyright: reportUnknownArgumentType=false, reportUnknownLambdaType=false
 
 from math import prod
 from typing import Any
@@ -110,6 +110,7 @@ def _in_megatron(
         model.embedding.forward = lambda *_, **__: waiting.pop(0).transpose(0, 1)
         zeros = hidden.new_zeros((depths, 2, *hidden.shape[:2]), dtype=torch.long)
         arguments = dict.fromkeys(("input_ids", "position_ids", "labels"), zeros[0, 0])
-        arguments["decoder_input"] = hidden.transpose(0, 1)
-        model.eval()(**arguments, attention_mask=None, ahead=zeros)
+        model.eval()(
+            **arguments, decoder_input=hidden.transpose(0, 1), attention_mask=None, ahead=zeros
+        )
     return found

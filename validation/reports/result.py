@@ -55,7 +55,7 @@ def slowest_ranks(evidence: Findings) -> list[RankSpeed]:
     for speed in evidence.train.speeds if evidence.train else ():
         known = lowest.get(speed.rank, speed)
         scores = {
-            kind: min(filter(None, (getattr(speed, kind), getattr(known, kind))), default=None)
+            kind: min((s for each in (speed, known) if (s := getattr(each, kind))), default=None)
             for kind in ("relative", "individual")
         }
         flagged = {"is_straggler": speed.is_straggler or known.is_straggler}

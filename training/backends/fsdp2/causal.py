@@ -103,7 +103,7 @@ class CausalLM(Wrapper):
 
     def add_predictors(self, folder: Path, depths: int) -> None:
         """Load so many multi-token-prediction layers from a model's files."""
-        config = cast("Any", self.model).config.get_text_config()
+        config = self.model.config.get_text_config()
         tensors = tensors_beside(folder, config.num_hidden_layers) if depths else {}
         self.predictors.extend(Predictor(config, tensors, depth) for depth in range(depths))
 
@@ -175,7 +175,7 @@ class CausalLM(Wrapper):
         if ahead is not None:
             states = [kept[0].view(*inputs.shape, -1)]
             for predictor, tokens in zip(self.predictors, ahead[:, 0], strict=True):
-                embedded = cast("Any", self.model).get_input_embeddings()(rows(tokens))
+                embedded = self.model.get_input_embeddings()(rows(tokens))
                 states.append(predictor(states[-1], embedded, options.get("position_ids")))
             first, *further = map(losses_of, map(head.logits, states), [labels, *ahead[:, 1]])
             return TokenLosses(first, balancing, further=torch.stack(further))

@@ -44,7 +44,7 @@ class Predictor(nn.Module):
         names = [self._prefix + name for name in _OF_DEEPSEEK]
         if "mtp.fc.weight" in tensors:
             self._prefix, names = f"mtp.layers.{depth}.", [f"mtp.{name}" for name in _OF_QWEN]
-        self._names = dict(zip(_OWN, names, strict=True))
+        self._names: dict[str, str] = dict(zip(_OWN, names, strict=True))
         self._copies = [self._prefix + name for name in _COPIES if self._prefix + name in tensors]
         state = {
             name.replace(self._prefix, _LAYER): tensor
@@ -84,7 +84,8 @@ def _single_layer(config: Any, state: dict[str, Tensor]) -> Any:
             setattr(config, name, kinds[-1:])
     config.update({"num_hidden_layers": 1, "vocab_size": 1, "pad_token_id": None})
     config.first_k_dense_replace = 0
-    body, found = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+    kind: Any = transformers.MODEL_MAPPING[type(config)]
+    body, found = kind.from_pretrained(
         None,
         config=config,
         state_dict=state | {"embed_tokens.weight": torch.zeros(1, config.hidden_size)},

@@ -34,7 +34,8 @@ class TokenAdapter(nn.Module):
         self._ids, self._places = ids[self._own], places[self._own]
         rows = table.new_zeros(len(ids), table.shape[1])
         rows[self._own], table[self._places] = table[self._places], 0
-        dist.all_reduce(rows, group=parallel_state.get_tensor_model_parallel_group())
+        group: Any = parallel_state.get_tensor_model_parallel_group()
+        dist.all_reduce(rows, group=group)
         self.rows = nn.Parameter(rows)
         #: Whether the first and the last stage both have it, and whether this is the last's.
         self.is_shared = getattr(table, "shared_embedding", False)
@@ -66,9 +67,8 @@ class TokenAdapter(nn.Module):
     def finish_gradient(self) -> None:
         """Add the other stage's gradient, if the table is tied to one there."""
         if self.is_shared:
-            dist.all_reduce(
-                vars(self.rows)["main_grad"], group=parallel_state.get_embedding_group()
-            )
+            group: Any = parallel_state.get_embedding_group()
+            dist.all_reduce(vars(self.rows)["main_grad"], group=group)
 
     def merges(self) -> Iterator[tuple[Tensor, Callable[[], Tensor]]]:
         """Yield the frozen table, with what puts the rows back."""
