@@ -3,7 +3,7 @@
 - `spec`: what to port, which with the user's settings is the `subject`
 - `reading`: the source's files, as text
 - `source`: its code, run, and left `untouched`
-- `probing`: how its model and data are built and called
+- `recording`: what its training script does. Without a command, `probing` guesses
 - `generating`: the plugins and the profile
 - `gates`: the proof
 """

@@ -5,6 +5,7 @@ They are plain functions, which the flow makes tasks of.
 
 import logging
 import platform
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 from functools import partial
@@ -12,14 +13,14 @@ from importlib.metadata import version
 
 from ..common.errors import InputError
 from ..common.fingerprints import digest, key
-from ..porting.gates import distributed, local
+from ..porting.gates import distributed, local, recorded
 from ..porting.gates.knowledge import other_plugins
 from ..porting.generating import mapping, rendering
 from ..porting.generating.rendering import Adaptation
 from ..training.backends.fsdp2.backend import plugin_files
 from ..training.events import Event, Started, Step
 from ..validation.evidence import Findings, Stage, now
-from ..validation.port_record import Change, Part, PortRecord, Probe
+from ..validation.port_record import Change, Known, Part, PortRecord, Probe
 from ..validation.reports.deliverables import write_deliverables
 from ..validation.reports.files import SUMMARY, store
 from .preflight.porting import PortJob
@@ -32,19 +33,32 @@ def knowledge_gate(job: PortJob) -> Findings:
     """K0: read both repositories, probe the entry points, and check every claim."""
     job.folder.withdraw_verdict()
     inputs = key(job.source_inputs, [*map(astuple, other_plugins(job.subject.spec))])
-    work = partial(local.check_knowledge, job.subject, job.workspace("knowledge"))
+    work = partial(local.check_knowledge, job.subject, job.workspace(local.TAPE))
+    if job.subject.spec.source_entrypoints.command:
+        # A script may read files anywhere, so it is always recorded anew.
+        inputs = key(inputs, now(), time.monotonic())
     return _delivered(job, Findings(), job.folder.once("knowledge", work, inputs=inputs))
 
 
 def discovery(job: PortJob, known: Findings) -> Findings:
     """List the entry points, and what they need."""
-    entries = mapping.inventory(job.subject.spec, _probe(known))
+    spec, probe = job.subject.spec, _probe(known)
+    entries = (
+        mapping.inventory(spec, probe)
+        if isinstance(probe, Probe)
+        else recorded.inventory(spec, probe)
+    )
     return _delivered(job, known, Findings(port=PortRecord(inventory=[*entries])))
 
 
 def map_contracts(job: PortJob, known: Findings) -> Findings:
     """Decide what is reused, and what must be adapted."""
-    items = mapping.items(job.subject.spec, _probe(known))
+    probe = _probe(known)
+    items = (
+        mapping.items(job.subject.spec, probe)
+        if isinstance(probe, Probe)
+        else recorded.items(probe)
+    )
     return _delivered(job, known, Findings(port=PortRecord(items=items)))
 
 
@@ -61,13 +75,18 @@ def adapt_model(
 ) -> Findings:
     """Generate the model's plugin."""
     text = rendering.model_plugin(job.subject.spec, _probe(known), adaptation)
-    return _generated(job, known, "model", text, str(adaptation), tried)
+    found = _generated(job, known, "model", text, str(adaptation), tried)
+    is_whole = not adaptation.blocks and not job.subject.target.is_edited("model")
+    whole = "the model is one shard, so each rank gathers all of it"
+    return found + Findings(port=PortRecord(caveats=[whole] * is_whole))
 
 
 def adapt_data(job: PortJob, known: Findings) -> Findings:
     """Generate the dataset's plugin."""
     probe = _probe(known)
-    how = f"`{probe.data.collate}` becomes a dict of `{', '.join(probe.data.fields)}`"
+    how = "the script's own lines make its batches"
+    if isinstance(probe, Probe):
+        how = f"`{probe.data.collate}` becomes a dict of `{', '.join(probe.data.fields)}`"
     return _generated(job, known, "data", rendering.data_plugin(job.subject.spec, probe), how)
 
 
@@ -77,12 +96,14 @@ def adapt_config(job: PortJob, known: Findings) -> Findings:
     how = "it names both plugins and the assets" + (
         ", with the script's learning rate" if rate else ""
     )
-    return _generated(job, known, "config", rendering.profile(job.subject.spec, rate), how)
+    text = rendering.profile(job.subject.spec, rate, known.port and known.port.recording)
+    return _generated(job, known, "config", text, how)
 
 
 def functional_gate(job: PortJob, known: Findings) -> Findings:
     """Check that the plugins register and build."""
-    work = partial(local.check_functional, job.subject, job.workspace("functional"))
+    recording = known.port and known.port.recording
+    work = partial(local.check_functional, job.subject, job.workspace("functional"), recording)
     return _gate(job, known, "functional", work, ("model.", "data.", "train.plugin", "train.seed"))
 
 
@@ -119,10 +140,10 @@ def conclude(job: PortJob) -> Findings:
     return Findings(provenance=provenance, paths=paths, port=port) + found
 
 
-def _probe(known: Findings) -> Probe:
+def _probe(known: Findings) -> Known:
     assert known.port
-    assert known.port.probe
-    return known.port.probe
+    assert known.port.known
+    return known.port.known
 
 
 def _delivered(job: PortJob, known: Findings, found: Findings) -> Findings:
@@ -174,6 +195,11 @@ def _gate(
         read = [*code, model.model_path, *data.dataset_path, data.image_root]
         chosen = {k: v for k, v in profile.flat().items() if k.startswith(settings)}
         inputs = key(job.source_inputs, digest(filter(None, read)), chosen, this_machine())
+        inputs = (
+            key(inputs, recording.model_dump())
+            if (recording := known.port and known.port.recording)
+            else inputs
+        )
     return _delivered(job, known, job.folder.once(name, work, inputs=inputs))
 
 

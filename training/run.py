@@ -326,7 +326,13 @@ def _warnings(job: Job, progress: Progress) -> Iterator[str]:
         )
     done = [e for e in Follower(job.workspace).new() if isinstance(e, Step) and e.step == step]
     before = done[-1].metrics.get("lr") if done else None
-    if before and step < train.steps and not math.isclose(before, learning_rate(train, step)):
+    is_ours = not train.plugin or train.schedule != "constant"
+    if (
+        before
+        and is_ours
+        and step < train.steps
+        and not math.isclose(before, learning_rate(train, step))
+    ):
         yield (
             f"train.steps={train.steps} changes the {train.schedule} schedule: the learning rate "
             f"jumps from {before:.3g} at step {step} to {learning_rate(train, step + 1):.3g}"

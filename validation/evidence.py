@@ -213,6 +213,7 @@ class Evidence(Findings):
         if holds := findings.holds(required):
             summary = f"{len(passed)} gates passed"
             summary += f"; skipped: {', '.join(skipped)}" if skipped else ""
+            summary = "; ".join([summary, *(findings.port.caveats if findings.port else ())])
         elif cases := findings.failed_cases:
             # The logits say where the model goes wrong, unless they could not be compared.
             summary = next((case for case in cases if case.gate == "logits"), cases[0]).symptom

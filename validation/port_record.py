@@ -102,6 +102,67 @@ class Probe(_Record):
     first_loss: float
 
 
+class OptimizerFacts(_Record):
+    """One of a script's optimizers: its class, its options, and each group's names and options."""
+
+    name: str
+    code: str
+    options: str
+    groups: list[tuple[list[str], str]]
+
+
+class Recording(_Record):
+    """What a training script did in its first steps.
+
+    Attributes:
+        model: Its expression for the model, which is of the class `name`.
+        call: Where it has a batch, and calls the model.
+        update: Where it changes the weights.
+        loop: For each file, the `Lines` that make its batches and set its rates.
+        unfollowed: Lines that would change those, but depend on the model's results.
+        fields: Its expression for each tensor of a batch.
+        forward: The lines that make `loss` of them, unless `unwritten` says why there are none.
+        carried: What each pass leaves for the next: its expression, shape and type.
+        count: What the loss is the mean of, if a batch can be cut by its rows.
+        scheduled: The optimizers' settings that change from step to step.
+        rate: For an update by hand, its expression for the rate.
+        average: The decay of its running average of the weights.
+    """
+
+    model: str
+    name: str
+    parameters: int
+    parameter_names: list[str]
+    blocks: list[str]
+    call: Line
+    update: Line
+    loop: dict[str, dict[str, Any]]
+    unfollowed: list[Line]
+    fields: dict[str, str]
+    shapes: dict[str, str]
+    forward: list[str]
+    unwritten: str | None = None
+    carried: list[tuple[str, tuple[int, ...], str]]
+    count: str | None = None
+    has_dropout: bool
+    batches_differ: bool
+    accumulation: int
+    clip: float
+    optimizers: list[OptimizerFacts]
+    scheduled: list[str]
+    rate: str | None = None
+    average: float | None = None
+    losses: list[float | None]
+
+    def shares(self, ranks: int) -> int:
+        """Say among how many of some ranks each batch is shared."""
+        return 1 if self.accumulation % ranks == 0 and not self.carried else ranks
+
+
+#: What is known of a source, with a command or without.
+type Known = Probe | Recording
+
+
 class Claim(_Record):
     """One thing that is known, with what shows it.
 
@@ -192,11 +253,15 @@ class PortRecord(_Record):
     """The phases of a port. One that has not run has nothing here.
 
     Attributes:
+        recording: In place of `probe`, for a spec with a command.
+        caveats: What its verdict has to say.
         learning_rate: The one that the source's script states for Adam.
         train_command: Trains the result.
     """
 
     probe: Probe | None = None
+    recording: Recording | None = None
+    caveats: list[str] = []
     learning_rate: float | None = None
     claims: list[Claim] = []
     similar: list[Similar] = []
@@ -206,6 +271,11 @@ class PortRecord(_Record):
     changes: list[Change] = []
     checks: list[Check] = []
     train_command: str | None = None
+
+    @property
+    def known(self) -> Known | None:
+        """Whichever it has."""
+        return self.recording or self.probe
 
     def __add__(self, other: "PortRecord") -> "PortRecord":
         pairs = ((name, own, getattr(other, name)) for name, own in self)

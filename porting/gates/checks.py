@@ -19,7 +19,8 @@ from ...training.plugins import register_model
 from ...training.plugins.building import build_model, build_samples
 from ...training.plugins.contracts import check_fields, output_of
 from ...training.plugins.registry import classes_of, load_plugin
-from ...validation.port_record import Check, Probe
+from ...validation.port_record import Check, Known, Probe, Recording
+from ..probing.losses import shown
 from ..subject import Port, note_checks
 from ..untouched import refuse_writes
 from .batches import same
@@ -27,6 +28,7 @@ from .batches import same
 _log = logging.getLogger(__name__)
 _UNKNOWN = "no_such_option"
 _DATASET = "data.dataset_param"
+_KEPT = "Add the lines that make a batch to those that the data plugin keeps."
 
 
 class _Trial:
@@ -47,7 +49,7 @@ class _Trial:
         _log.info("ok: %s", text)
 
 
-def functional(subject: Port) -> None:
+def functional(subject: Port, recording: Recording | None = None) -> None:
     """Check that the plugins register and build, and that the profile agrees with them."""
     trial, files = _Trial("functional", subject), subject.target.files
     with trial.that(ConfigFault, "profile", "the profile is valid, and what it names exists"):
@@ -66,13 +68,37 @@ def functional(subject: Port) -> None:
         samples = build_samples(profile)
     with trial.that(DataFault, "collate_fn", "a batch has the fields that `forward` takes"):
         check_fields(model, fields := _first_batch(samples, profile))
+    if recording:
+        with trial.that(DataFault, "dataset_path", "the plugin's batches are like the script's"):
+            _check_batches(samples, profile, recording)
+    if recording and recording.unwritten and not subject.target.is_edited("model"):
+        with trial.that(ModelFault, "loss", "the script's loss can be written down"):
+            raise ModelFault(
+                f"the script's loss cannot be derived, because {recording.unwritten}",
+                f"Fill in `loss` in the `forward` of {files['model']}, and port again to prove it.",
+            )
     with trial.that(ModelFault, "loss", "the model returns a finite `.loss` with a gradient"):
         _check_learns(model, fields)
 
 
-def reliability(subject: Port, probe: Probe) -> None:
+def reliability(subject: Port, probe: Known) -> None:
     """Try other and really bad settings on the plugins."""
-    trial, profile = _Trial("reliability", subject), subject.profile()
+    trial = _Trial("reliability", subject)
+    with trial.that(ConfigFault, "profile", "an unknown key in a strict section is refused"):
+        for key in (f"{section}.{_UNKNOWN}" for section in ("model", "data", _DATASET, "train")):
+            _refused(lambda key=key: subject.profile({key: 1}), key, ConfigFault)
+    if isinstance(probe, Probe):
+        _try_loading(trial, subject, probe)
+    else:
+        with trial.that(
+            DataFault, "dataset_path", "a step's batch is the same when it is read again"
+        ):
+            _check_repeats(build_samples(profile := subject.profile()), profile)
+    _try_mistakes(trial, subject)
+
+
+def _try_loading(trial: _Trial, subject: Port, probe: Probe) -> None:
+    profile = subject.profile()
     path = profile.data.dataset_param.dataset_path[0]
 
     def changed(key: str, value: Any) -> Profile:
@@ -87,9 +113,6 @@ def reliability(subject: Port, probe: Probe) -> None:
                 "the same path, read again, gives other samples",
                 "Have the dataset draw from the global generator of torch, numpy or Python.",
             )
-    with trial.that(ConfigFault, "profile", "an unknown key in a strict section is refused"):
-        for key in (f"{section}.{_UNKNOWN}" for section in ("model", "data", _DATASET, "train")):
-            _refused(lambda key=key: changed(key, 1), key, ConfigFault)
     for group, build, swallows in (
         ("model", build_model, probe.model.takes_any_option),
         (_DATASET, build_samples, probe.data.takes_any_option),
@@ -105,6 +128,9 @@ def reliability(subject: Port, probe: Probe) -> None:
     ):
         _check_learns(fresh := build_model(changed("train.init", "random")), fields)
         _check_fresh(fresh, loaded, has_weights=probe.model.has_weights)
+
+
+def _try_mistakes(trial: _Trial, subject: Port) -> None:
     mistakes: Sequence[tuple[type[Fault], str, str]] = (
         (ConfigFault, "model.model_id", "no_such_id"),
         (ConfigFault, "train.plugin", "no_such_plugin.py"),
@@ -114,15 +140,39 @@ def reliability(subject: Port, probe: Probe) -> None:
     )
     for fault, key, value in mistakes:
         with trial.that(fault, key, f"a wrong `{key}` is refused, with what to do"):
-            _refused(lambda k=key, v=value: classes_of(changed(k, v)), value, fault)
+            _refused(lambda k=key, v=value: classes_of(subject.profile({k: v})), value, fault)
     with trial.that(ConfigFault, "model.model_id", "an id cannot be registered twice"):
-        name = str(profile.model.model_id)
-        _refused(lambda: register_model(name)(type(loaded)), name, ConfigFault)
+        name, plugin = str(subject.profile().model.model_id), classes_of(subject.profile())[0]
+        _refused(lambda: register_model(name)(plugin), name, ConfigFault)
 
 
-def _first_batch(samples: Samples, profile: Profile) -> Any:
-    draws = Sampler(samples, range(len(samples)), size=2, seed=profile.train.seed)
-    return fields_of(draws.at(1), slice(None))
+def _first_batch(samples: Samples, profile: Profile, step: int = 1) -> Any:
+    size = profile.train.global_batch if samples.in_order else 2
+    draws = Sampler(samples, range(len(samples)), size=size, seed=profile.train.seed)
+    return fields_of(draws.at(step), slice(1 if samples.in_order else None))
+
+
+def _check_batches(samples: Samples, profile: Profile, recording: Recording) -> None:
+    """Hold the plugin's own to the types and ranks of the script's. Theirs may be random."""
+    batches = [_first_batch(samples, profile, step + 1) for step in range(len(recording.losses))]
+    for name, recorded in recording.shapes.items():
+        for found in (shown(batch.get(name)) for batch in batches):
+            if (found.partition("[")[0], found.count(",")) != (
+                recorded.partition("[")[0],
+                recorded.count(","),
+            ):
+                raise DataFault(f"its {name} is {found}, and the script's {recorded}", _KEPT)
+    if recording.batches_differ and all(same(batches[0], other) for other in batches[1:]):
+        raise DataFault("it gives one batch again and again, and the script does not", _KEPT)
+
+
+def _check_repeats(samples: Samples, profile: Profile) -> None:
+    first, _, again = (_first_batch(samples, profile, step) for step in (2, 8, 2))
+    if not same(first, again):
+        raise DataFault(
+            "the script, run again, gives other batches, so ranks would not agree on them",
+            "Have it draw from the global generator of torch, numpy or Python, or seed its own.",
+        )
 
 
 def _check_learns(model: nn.Module, fields: Any) -> None:

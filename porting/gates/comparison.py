@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter
 
@@ -10,14 +10,19 @@ from ...validation.port_record import Part, Probe
 
 _log = logging.getLogger(__name__)
 _REQUEST, _COMPARISONS = "parity.json", "comparisons.jsonl"
+SHARDING = (
+    "The source runs in one process, but not sharded. Have each parameter used only within its "
+    "block's forward, or name other classes in hints.model.blocks."
+)
 
 
 class ParityJob(BaseModel):
-    """How to run the source by itself."""
+    """How to run the source by itself, or where its script is recorded."""
 
     format: Literal[1] = 1
     source: Path
-    probe: Probe
+    probe: Probe | None = None
+    tape: Path | None = None
 
     def write(self, workspace: Path) -> None:
         """Leave it for the ranks."""
@@ -41,6 +46,9 @@ class Comparison(BaseModel):
     tensor: str
     gradient_difference: float
     largest_gradient: float
+    #: The weight whose update differs most from a script's, and by what share of that update.
+    updated: str = ""
+    update_error: float = 0
 
     @property
     def loss_error(self) -> float:
@@ -65,6 +73,17 @@ class Comparison(BaseModel):
         file = workspace / _COMPARISONS
         lines = file.read_bytes().splitlines() if file.exists() else []
         return [cls.model_validate_json(line) for line in lines]
+
+
+def whole(tensor: Any) -> Any:
+    """Gather a tensor that may be sharded."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense()
+
+
+def forget(workspace: Path) -> None:
+    """Drop the comparisons."""
+    (workspace / _COMPARISONS).unlink(missing_ok=True)
 
 
 def blame(workspace: Path, rank: int, owner: Part) -> None:

@@ -11,14 +11,16 @@ from ...training.backends import checkpoints
 from ...training.events import Event, Failed
 from ...training.job import Job
 from ...training.launch.launcher import Launch, launch
-from ...validation.evidence import FailedCase, Findings, Location, judged, skipped, within
+from ...validation.evidence import FailedCase, Findings, Location, Training, judged, skipped, within
 from ...validation.gates.training import check_training, command_of
-from ...validation.port_record import Check, Part, PortRecord, Probe, Risk
+from ...validation.port_record import Check, Known, Part, PortRecord, Probe, Recording, Risk
 from ..subject import Port
-from .comparison import Comparison, ParityJob, blamed
-from .local import failed
+from .comparison import Comparison, ParityJob, blamed, forget
+from .local import TAPE, failed
 
 LIMIT = 1e-5
+# Of the largest change that the script made to that tensor in that step.
+UPDATE_LIMIT = 1e-4
 _RANK_MODULE = "megaferry.porting.gates.rank"
 _PROVEN: tuple[tuple[Part, str, str], ...] = (
     ("data", "collate_fn", "each batch is the source's own"),
@@ -27,14 +29,20 @@ _PROVEN: tuple[tuple[Part, str, str], ...] = (
 
 
 def check_distributed(
-    subject: Port, probe: Probe, folder: Path, on_event: Callable[[Event], None] | None = None
+    subject: Port, probe: Known, folder: Path, on_event: Callable[[Event], None] | None = None
 ) -> Findings:
     """Train beside the source, and then again from the middle, in fresh ranks and without it."""
     shutil.rmtree(folder, ignore_errors=True)
     settings = subject.profile()
-    middle, timeout = settings.train.steps // 2, subject.spec.acceptance.timeout
+    steps = len(probe.losses) if isinstance(probe, Recording) else settings.train.steps
+    middle, timeout = steps // 2, subject.spec.acceptance.timeout
     changes = {
-        **{"train.save_every": middle, "train.keep_last": None, "restarts.limit": 0},
+        **{
+            "train.steps": steps,
+            "train.save_every": middle,
+            "train.keep_last": None,
+            "restarts.limit": 0,
+        },
         **{"restarts.hang_timeout": timeout, "restarts.start_timeout": timeout},
         # Rank 0 also runs the source.
         **{"stragglers.enabled": False, "stragglers.stop_if_detected": False},
@@ -46,16 +54,22 @@ def check_distributed(
         output=folder / "trained",
         workspace=folder / "ranks",
     )
+    tape = folder.with_name(TAPE) if isinstance(probe, Recording) else None
+    source = subject.spec.source_repo_path
+    ParityJob(source=source, probe=probe if isinstance(probe, Probe) else None, tape=tape).write(
+        job.workspace
+    )
     findings = _check_parity(subject, probe, job, on_event)
     if not findings.holds(("parity",)):
         return findings + skipped("train", "the gate parity failed")
+    if isinstance(probe, Recording):
+        return findings + _check_replayed_from(subject, probe, job, middle, on_event)
     return findings + _check_resumed(subject, job, middle, on_event)
 
 
 def _check_parity(
-    subject: Port, probe: Probe, job: Job, on_event: Callable[[Event], None] | None
+    subject: Port, probe: Known, job: Job, on_event: Callable[[Event], None] | None, done: int = 0
 ) -> Findings:
-    ParityJob(source=subject.spec.source_repo_path, probe=probe).write(job.workspace)
     on_gpus = job.profile.machine.gpus != 0
     ended = launch(
         _RANK_MODULE,
@@ -72,13 +86,20 @@ def _check_parity(
     )
     metrics: dict[str, float] = {"steps": len(steps), "ranks": job.layout.ranks}
     limits: dict[str, float] = {}
-    for name in ("loss_error", "gradient_error") if steps else ():
+    compared = {"loss_error": LIMIT, "gradient_error": LIMIT}
+    compared |= {"update_error": UPDATE_LIMIT} if isinstance(probe, Recording) else {}
+    for name, limit in compared.items() if steps else ():
         errors = (getattr(step, name) for step in steps)
-        metrics[name], limits[name] = max(errors, key=lambda e: (math.isnan(e), e)), LIMIT
-    metrics["uncompared_steps"] = job.profile.train.steps - len(steps)
+        metrics[name], limits[name] = max(errors, key=lambda e: (math.isnan(e), e)), limit
+    metrics["uncompared_steps"] = job.profile.train.steps - done - len(steps)
     limits["uncompared_steps"] = 0
-    given = "each whole batch at once" if probe.model.splits else "the same micro-batches and seeds"
-    gate = judged("parity", cases, metrics, limits, [f"the source was given {given}"])
+    note = "against the recording of the script, whose gradients each update was given"
+    if isinstance(probe, Probe):
+        given = (
+            "each whole batch at once" if probe.model.splits else "the same micro-batches and seeds"
+        )
+        note = f"the source was given {given}"
+    gate = judged("parity", cases, metrics, limits, [note])
     checks = [
         Check(gate="parity", owner=owner, subject=name, text=text, passed=gate.holds(("parity",)))
         for owner, name, text in _PROVEN
@@ -122,6 +143,19 @@ def _apart(subject: Port, step: Comparison) -> FailedCase | None:
         symptom = (
             f"the gradient of {step.tensor} is {step.gradient_difference:.3g} from the source's"
         )
+    elif not within(step.update_error, UPDATE_LIMIT):
+        return FailedCase(
+            gate="parity",
+            owner="config",
+            location=Location(tensor=step.updated),
+            symptom=f"at step {step.step}, from the same gradients, the script changes "
+            f"{step.updated} otherwise, by {step.update_error:.3g} of its update",
+            fix_actions=[
+                f"Have the optimizers and the schedule in {subject.target.files['model']}, with "
+                "train.clip_grad, do all that the script does to its weights."
+            ],
+            recheck_command=subject.command("--gate", "parity"),
+        )
     else:
         return None
     return FailedCase(
@@ -137,13 +171,47 @@ def _apart(subject: Port, step: Comparison) -> FailedCase | None:
     )
 
 
-def _check_resumed(
-    subject: Port, job: Job, middle: int, on_event: Callable[[Event], None] | None
-) -> Findings:
-    unbroken, recheck = checkpoints.progress_of(job).losses, subject.command("--gate", "train")
+def _rewound(job: Job) -> list[float]:
+    """Leave only the first checkpoint. Return the losses of the whole run."""
+    unbroken = checkpoints.progress_of(job).losses
     for later in checkpoints.iterations(job.output)[1:]:
         shutil.rmtree(later)
     (job.workspace / events.FILE).unlink()
+    return unbroken
+
+
+def _check_replayed_from(
+    subject: Port, found: Recording, job: Job, middle: int, on_event: Callable[[Event], None] | None
+) -> Findings:
+    """Resume in fresh ranks, which must go on as the script did."""
+    losses = _rewound(job)
+    forget(job.workspace)
+    again = _check_parity(subject, found, job, on_event, middle)
+    (gate,), text = again.gates, f"saved after step {middle}, and resumed from there by fresh ranks"
+    cases = [
+        c.model_copy(update={"gate": "train", "symptom": f"resumed, {c.symptom}"})
+        for c in again.failed_cases
+    ]
+    metrics = gate.metrics | {"first_loss": losses[0], "last_loss": losses[-1]}
+    judgement = judged("train", cases, metrics, gate.limits, [text])
+    check = Check(
+        gate="train",
+        owner="config",
+        subject="profile",
+        text=text,
+        passed=judgement.holds(("train",)),
+    )
+    return judgement + Findings(
+        commands=[command.model_copy(update={"name": "train"}) for command in again.commands],
+        train=Training(losses=[*losses], layout=job.layout.sizes),
+        port=PortRecord(checks=[check]),
+    )
+
+
+def _check_resumed(
+    subject: Port, job: Job, middle: int, on_event: Callable[[Event], None] | None
+) -> Findings:
+    unbroken, recheck = _rewound(job), subject.command("--gate", "train")
     try:
         trained = run.train(
             job.checkpoint,

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...bridge.families.registry import BUILT_IN
 from ...training.data.batches import Batch
-from ...validation.port_record import Claim, Line, Part, Probe, Similar
+from ...validation.port_record import Claim, Known, Line, Part, Probe, Similar
 from ..generating.target import TargetRepo
 from ..reading import Registered, Script, definition, line_of, plugins_in
 from ..spec.schema import Named, Spec
@@ -58,7 +58,7 @@ def contract_claims(trials: Mapping[str, Trial]) -> Iterator[Claim]:
         )
 
 
-def refutation(claim: Claim, probe: Probe | None) -> str | None:
+def refutation(claim: Claim, probe: Known | None) -> str | None:
     """Say why a claim does not check out, if it does not."""
     if claim.failure:
         return claim.failure
@@ -73,7 +73,7 @@ def refutation(claim: Claim, probe: Probe | None) -> str | None:
     return None
 
 
-def similar(spec: Spec, probe: Probe) -> list[Similar]:
+def similar(spec: Spec, probe: Known) -> list[Similar]:
     """Rank our families, the backend's own model and the target's plugins by likeness."""
 
     def scored(name: str, kind: Any, ours: Iterable[str], theirs: Iterable[str]) -> Similar:
@@ -85,14 +85,14 @@ def similar(spec: Spec, probe: Probe) -> list[Similar]:
             shared=sorted(a & b),
         )
 
+    model = probe.model if isinstance(probe, Probe) else probe
+    arguments = probe.model.arguments if isinstance(probe, Probe) else probe.fields
     plugins = {p.name: p.arguments for p in other_plugins(spec) if p.kind == "model"}
     plugins["transformers"] = Batch._fields
-    cases = [
-        scored(name, "plugin", names, probe.model.arguments) for name, names in plugins.items()
-    ]
+    cases = [scored(name, "plugin", names, arguments) for name, names in plugins.items()]
     for name, family in BUILT_IN.items():
         rules = [family.layer_prefix, *family.tensors.values(), *family.layer.values()]
-        cases.append(scored(name, "family", _texts(rules), probe.model.parameter_names))
+        cases.append(scored(name, "family", _texts(rules), model.parameter_names))
     return sorted(cases, key=lambda case: -case.score)[:_MOST_SIMILAR]
 
 
@@ -156,7 +156,7 @@ def _of_model(probe: Probe) -> Iterator[Claim]:
         yield _probed(probe, "model.tied", "sharding", f"It ties `{tied}`.")
 
 
-def _looked_up(probe: Probe | None, name: str) -> Any:
+def _looked_up(probe: Known | None, name: str) -> Any:
     return reduce(lambda record, field: getattr(record, field, None), name.split("."), probe)
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -12,53 +13,86 @@ from ...training.faults import Fault
 from ...training.launch.isolated import Called, isolated
 from ...validation.evidence import FailedCase, Findings, Location, Owner, judged
 from ...validation.gates.training import command_of
-from ...validation.port_record import Claim, PortRecord, Probe
+from ...validation.port_record import Claim, Known, PortRecord, Probe, Recording
 from ..reading import read_script
 from ..spec.schema import Named
 from ..subject import Port, noted_checks
 from ..untouched import logged_hashes, tree_digest
-from . import knowledge
+from . import knowledge, recorded
 from .contracts import CONTRACTS, Trial
-from .risks import risks
+from .risks import guesses, risks
 
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 _TRIAL_SECONDS = 600
+#: The knowledge gate's folder, in which a script is recorded.
+TAPE = "knowledge"
+_LAST_LINES = 8
+UNCOMPARED = "the training script itself was not compared, since the spec has no command"
 
 
 def check_knowledge(subject: Port, folder: Path) -> Findings:
     """Probe the entry points, try the contracts, and check each claim against what it cites."""
     spec = subject.spec
-    script = read_script(spec.source_repo_path / Named.of(spec.source_entrypoints.train).file)
-    called = _call(subject, folder, partial(_run, "..probing.probe", "probe", spec))
-    outcome = called.outcome
-    probe = outcome if isinstance(outcome, Probe) else None
-    cases = [] if isinstance(outcome, Probe) else [failed(subject, "knowledge", outcome)]
+    called, port = (_recorded if spec.source_entrypoints.command else _probed)(subject, folder)
+    cases = [failed(subject, "knowledge", called.outcome)] if not port.known else []
     trials = _try_contracts(folder / "contracts")
-    claims = [*knowledge.claims(spec, script, probe), *knowledge.contract_claims(trials)]
+    claims, probe = [*port.claims, *knowledge.contract_claims(trials)], port.known
     refuted = [
         _refuted(subject, claim, reason)
         for claim in claims
         if (reason := knowledge.refutation(claim, probe))
     ]
     metrics = {"failed_probes": len(cases), "refuted_claims": len(refuted), "claims": len(claims)}
+    similar = knowledge.similar(spec, probe) if probe else []
+    port = port.model_copy(update={"claims": claims, "similar": similar})
+    gate = judged("knowledge", cases + refuted, metrics, {"failed_probes": 0, "refuted_claims": 0})
+    warnings = [
+        r.text.replace("`", "").removesuffix(".") for r in port.risks if r.severity == "high"
+    ]
+    warnings += guesses(spec, port.probe) if port.probe else []
+    return gate + Findings(commands=[command_of("knowledge", called)], port=port, warnings=warnings)
+
+
+def _probed(subject: Port, folder: Path) -> tuple[Called[Any], PortRecord]:
+    spec = subject.spec
+    script = read_script(spec.source_repo_path / Named.of(spec.source_entrypoints.train).file)
+    called = _call(subject, folder, partial(_run, "..probing.probe", "probe", spec))
+    probe = called.outcome if isinstance(called.outcome, Probe) else None
     adam = script.optimizer and script.optimizer[0].startswith("Adam")
-    port = PortRecord(
+    return called, PortRecord(
         probe=probe,
+        caveats=[UNCOMPARED],
         learning_rate=script.learning_rate if adam else None,
-        claims=claims,
-        similar=knowledge.similar(spec, probe) if probe else [],
+        claims=[*knowledge.claims(spec, script, probe)],
         risks=risks(spec, script, probe) if probe else [],
     )
-    gate = judged("knowledge", cases + refuted, metrics, {"failed_probes": 0, "refuted_claims": 0})
-    return gate + Findings(commands=[command_of("knowledge", called)], port=port)
 
 
-def check_functional(subject: Port, folder: Path) -> Findings:
+def _recorded(subject: Port, folder: Path) -> tuple[Called[Any], PortRecord]:
+    spec = subject.spec
+    called = _call(subject, folder, partial(_run, "..recording.deriving", "record", spec, folder))
+    if isinstance(found := called.outcome, Recording):
+        said = {"claims": [*recorded.claims(found)], "caveats": [*recorded.caveats(spec, found)]}
+        return called, PortRecord(recording=found, risks=[*recorded.risks(found)]).model_copy(
+            update=said
+        )
+    printed = called.log.read_text(errors="replace").partition("Traceback (most")[0]
+    last = "".join(
+        f"\n    {line[:300]}" for line in printed.splitlines()[-_LAST_LINES:] if line.strip()
+    )
+    remedy = found.remedy
+    if "did not end within" in found.cause:
+        remedy = "Have the command train sooner or on less, or raise acceptance.timeout."
+    error = type(found)(found.cause + f". It printed last:{last}" * bool(last), remedy)
+    return replace(called, outcome=error), PortRecord()
+
+
+def check_functional(subject: Port, folder: Path, recording: Recording | None = None) -> Findings:
     """Check that the plugins register and build, and that the profile agrees with them."""
-    return _checked("functional", subject, folder)
+    return _checked("functional", subject, folder, recording)
 
 
-def check_reliability(subject: Port, probe: Probe, folder: Path) -> Findings:
+def check_reliability(subject: Port, probe: Known, folder: Path) -> Findings:
     """Try other and really bad settings on the plugins."""
     return _checked("reliability", subject, folder, probe)
 

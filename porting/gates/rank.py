@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ...common.device import device, on_device
 from ...common.errors import listed
 from ...training.backends.fsdp2.learner import Fsdp2Learner, seed_forward
+from ...training.backends.fsdp2.optimizer import plainly_named
 from ...training.data.sampler import Draw
 from ...training.faults import DataFault, Fault, ModelFault, blaming
 from ...training.job import Job
@@ -26,24 +27,21 @@ from ...training.launch.process import as_rank
 from ...training.objectives.base import Objective
 from ...training.objectives.own_loss import fields_of
 from ...training.plugins.building import arguments_of
-from ...training.plugins.contracts import unwrapped
 from ...training.rank import Trainer
 from ...training.resiliency.health import RankHealth
+from ..recording.recorder import without_dropout
 from ..source import SourceCode
 from ..untouched import refuse_writes
 from .batches import same
-from .comparison import Comparison, ParityJob, blame
-
-_SHARDING = (
-    "The source runs in one process, but not sharded. Have each parameter used only within its "
-    "block's forward, or name other classes in hints.model.blocks."
-)
+from .comparison import SHARDING, Comparison, ParityJob, blame, whole
+from .replay import Replayed
 
 
 class _Reference:
     """The source's model and dataset, with no plugin and no sharding."""
 
     def __init__(self, job: Job, request: ParityJob) -> None:
+        assert request.probe
         self._job, self._probe, profile = job, request.probe, job.profile
         self._source = source = SourceCode(request.source, request.probe.modules)
         data, given, seed = request.probe.data, profile.data.dataset_param, profile.train.seed
@@ -104,32 +102,29 @@ class _Compared(Fsdp2Learner):
     def __init__(
         self, request: ParityJob, job: Job, objective: Objective[Any], steps_done: int
     ) -> None:
-        with blaming(ModelFault, "sharding the model", _SHARDING):
+        with blaming(ModelFault, "sharding the model", SHARDING):
             super().__init__(job, objective, steps_done)
         self._original = _Reference(job, request) if dist.get_rank() == 0 else None
 
     def differentiate(self, batch: Draw, step: int) -> tuple[float, dict[str, float]]:
-        with blaming(ModelFault, f"step {step} under FSDP2", _SHARDING):
+        with blaming(ModelFault, f"step {step} under FSDP2", SHARDING):
             loss, metrics = super().differentiate(batch, step)
-        ours = {
-            name.replace("._checkpoint_wrapped_module", ""): parameter
-            for name, parameter in unwrapped(self.model).named_parameters()
-        }
+        ours = plainly_named(self.model)
         theirs = dict(self._original.model.named_parameters()) if self._original else ours
         if odd := sorted(ours.keys() ^ theirs.keys()):
             cause = listed("the plugin and the source have different parameters", odd)
             raise ModelFault(cause, "Have the plugin wrap the source's model, with its ties.")
         for name, parameter in ours.items() if step > 1 else ():
-            whole = _whole(parameter)
+            gathered = whole(parameter)
             if self._original:
-                theirs[name].data.copy_(whole)
+                theirs[name].data.copy_(gathered)
         expected = self._original.differentiate(batch, step) if self._original else 0
         errors: dict[str, Tensor] = {}
         sizes: list[Tensor] = []
         for name, parameter in ours.items():
-            found = _whole(parameter.grad) if parameter.grad is not None else torch.zeros(1)
+            found = whole(parameter.grad) if parameter.grad is not None else torch.zeros(1)
             if self._original:
-                wanted = _whole(g) if (g := theirs[name].grad) is not None else torch.zeros(1)
+                wanted = whole(g) if (g := theirs[name].grad) is not None else torch.zeros(1)
                 errors[name] = (found.cpu() - wanted.cpu()).abs().max().nan_to_num(torch.inf)
                 sizes.append(wanted.abs().max())
         if self._original:
@@ -145,19 +140,16 @@ class _Compared(Fsdp2Learner):
         return loss, metrics
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor.to_dense()
-
-
 def main(workspace: Path) -> None:
     """Run the job in a workspace as one of its ranks, and compare each step."""
     job, request = Job.read(workspace), ParityJob.read(workspace)
     os.chdir(workspace)
     refuse_writes(request.source)
-    with as_rank(workspace) as rank, RankHealth() as health:
+    build = partial(Replayed, request.tape) if request.tape else partial(_Compared, request)
+    same_mode = without_dropout() if request.tape else nullcontext()
+    with as_rank(workspace) as rank, RankHealth() as health, same_mode:
         try:
-            trainer = Trainer(job, rank, health, partial(_Compared, request))
+            trainer = Trainer(job, rank, health, build)
             gc.freeze()
             trainer.run()
         except Fault as fault:

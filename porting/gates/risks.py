@@ -14,6 +14,25 @@ def risks(spec: Spec, script: Script, probe: Probe) -> list[Risk]:
     return [*_of_model(probe.model), *_of_data(spec, probe.data), *_of_config(spec, script)]
 
 
+def guesses(spec: Spec, probe: Probe) -> list[str]:
+    """Say what was guessed, where no hint and no script has told it."""
+    hints, model, data = spec.hints, probe.model, probe.data
+    named = {name: f'batch["{name}"]' for name in data.fields}
+    fields = [
+        f"{n} is {code}"
+        for n, code in data.fields.items()
+        if n not in hints.dataset.fields and code != named[n]
+    ]
+    found = {
+        f"the model is built by {model.load}": not (
+            hints.model.loader or hints.model.config or hints.model.args
+        ),
+        f"the loss is {model.loss}, with no other term": hints.model.loss is None,
+        " and ".join(fields): fields,
+    }
+    return [f"it is a guess that {text}" for text, is_guessed in found.items() if is_guessed]
+
+
 def _of_model(model: ModelFacts) -> Iterator[Risk]:
     if model.untrained and not model.has_weights:
         text = "`model_path` holds no weights, so the model starts from random ones."

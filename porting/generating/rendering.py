@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from ...validation.evidence import FailedCase
-from ...validation.port_record import Probe
+from ...validation.port_record import Known, Probe, Recording
 from ..spec.schema import Spec
 from .target import TargetRepo
 
@@ -46,8 +46,12 @@ class Adaptation:
         return f"{shards}; fresh weights come from {_FRESH[self.fresh]}"
 
 
-def adaptations(spec: Spec, probe: Probe) -> list[Adaptation]:
+def adaptations(spec: Spec, probe: Known) -> list[Adaptation]:
     """List a model's adaptations, the best first."""
+    if isinstance(probe, Recording):
+        given = spec.hints.model.blocks
+        shardings = [tuple(probe.blocks), ()] if given is None else [given]
+        return [Adaptation("redrawn", blocks) for blocks in dict.fromkeys(shardings)]
     ways: list[Fresh] = [w for w in _FRESH if w != "constructor" or probe.model.from_config]
     shardings = [tuple(probe.model.blocks), *([()] if spec.hints.model.blocks is None else [])]
     return [Adaptation(way, blocks) for way in ways for blocks in dict.fromkeys(shardings)]
@@ -62,8 +66,10 @@ def after(failure: FailedCase, tried: Adaptation, known: list[Adaptation]) -> Ad
     return whole if failure.gate == "parity" and whole in later else None
 
 
-def model_plugin(spec: Spec, probe: Probe, adaptation: Adaptation) -> str:
+def model_plugin(spec: Spec, probe: Known, adaptation: Adaptation) -> str:
     """Write the model's plugin."""
+    if isinstance(probe, Recording):
+        return _recorded("model", spec, probe, blocks=repr(adaptation.blocks).replace("'", '"'))
     model, data = probe.model, probe.data
     fresh = model.from_config if adaptation.fresh == "constructor" else f"{adaptation.fresh}("
     code = f"{model.load} {model.loss} {fresh}"
@@ -81,13 +87,15 @@ def model_plugin(spec: Spec, probe: Probe, adaptation: Adaptation) -> str:
     )
 
 
-def data_plugin(spec: Spec, probe: Probe) -> str:
+def data_plugin(spec: Spec, probe: Known) -> str:
     """Write the dataset's plugin."""
+    if isinstance(probe, Recording):
+        return _recorded("data", spec, probe)
     code, entry = f"{probe.data.build} {probe.data.collate}", spec.source_entrypoints.dataset
     return _render("data", spec, probe, code, ["register_dataset"], entry=entry)
 
 
-def profile(spec: Spec, learning_rate: float | None) -> str:
+def profile(spec: Spec, learning_rate: float | None, recording: Recording | None = None) -> str:
     """Write the profile that trains the plugins."""
     name, assets, files = spec.model_identity.name, spec.runtime_assets, TargetRepo(spec).files
     paths, ranks = [*map(str, assets.dataset_path)], spec.acceptance.world_size
@@ -98,6 +106,10 @@ def profile(spec: Spec, learning_rate: float | None) -> str:
         **({"image_root": str(assets.image_root)} if assets.image_root else {}),
         "extra": extras["data.dataset_param.extra"],
     }
+    batches = {"global_batch": _SAMPLES_PER_RANK * ranks}
+    if recording:
+        shares = recording.shares(ranks) * recording.accumulation
+        batches = {"global_batch": shares, "micro_batch": 1, "clip_grad": recording.clip}
     settings = {
         "model": {
             "model_id": name,
@@ -109,7 +121,7 @@ def profile(spec: Spec, learning_rate: float | None) -> str:
             "backend": "fsdp2",
             "plugin": [str(files["model"]), str(files["data"])],
             "steps": spec.acceptance.steps,
-            "global_batch": _SAMPLES_PER_RANK * ranks,
+            **batches,
             **({"lr": learning_rate} if learning_rate else {}),
         },
         "parallel": {"dp": ranks},
@@ -125,18 +137,9 @@ def _render(
     imported: Iterable[str],
     **values: Any,
 ) -> str:
-    templates = Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "templates"),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    folder = TargetRepo(spec).files[owner].resolve().parent
     used = {n: file for n, file in probe.modules.items() if re.search(rf"\b{n}\.", code)}
-    return templates.get_template(f"{owner}.py.jinja").render(
+    return _template(owner, owner, spec).render(
         values | {"entry": _literal(values["entry"].replace("\\", "/"))[1:-1]},
-        id=_literal(spec.model_identity.name),
-        source=_literal(os.path.relpath(spec.source_repo_path, folder)),
         modules={name: _literal(file) for name, file in used.items()},
         imported=sorted([*imported, "import_source"]),
         code=code,
@@ -145,5 +148,27 @@ def _render(
     )
 
 
-def _literal(text: str) -> str:
+def _recorded(owner: Literal["model", "data"], spec: Spec, found: Recording, **values: str) -> str:
+    return _template(f"recorded_{owner}", owner, spec).render(
+        values,
+        found=found,
+        literal=_literal,
+        command=spec.source_entrypoints.command,
+        data_file=TargetRepo(spec).files["data"].name,
+    )
+
+
+def _template(name: str, owner: Literal["model", "data"], spec: Spec) -> Template:
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    source = os.path.relpath(spec.source_repo_path, TargetRepo(spec).files[owner].resolve().parent)
+    shared = {"id": _literal(spec.model_identity.name), "source": _literal(source)}
+    return templates.get_template(f"{name}.py.jinja", globals=shared)
+
+
+def _literal(text: object) -> str:
     return json.dumps(text, ensure_ascii=False)

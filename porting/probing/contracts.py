@@ -154,7 +154,8 @@ def _loop() -> None:
     optimizer = Optimizer(model, profile)
     model(_INPUTS).loss.backward()
     optimizer.finish_gradients(1)
-    optimizer.step(rate)
+    optimizer.set_rate(rate, 1)
+    optimizer.step()
     pairs: Any = zip(plain.parameters(), model.parameters(), strict=True)
     for before, after in pairs:
         # AdamW's first step decays a weight, and moves it by the rate against its gradient.

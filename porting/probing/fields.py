@@ -48,6 +48,7 @@ def match(batch: Any, forward: Signature, hints: Mapping[str, Key]) -> Matched:
                 "Correct the hint. It maps each argument to a key, or to a place from 0.",
             )
     chosen: dict[str, Key] = dict(hints)
+    is_complete = bool(hints) and {*forward.required} <= hints.keys()
 
     def take(name: str, key: Key) -> bool:
         free = name not in chosen and key in codes and key not in chosen.values()
@@ -64,6 +65,8 @@ def match(batch: Any, forward: Signature, hints: Mapping[str, Key]) -> Matched:
     guessed: list[str] = []
     for name, key in zip(names, codes, strict=False):
         needed = name in forward.required or name in LABELS
+        if is_complete:
+            break
         if isinstance(key, int):
             take(name, key)
         elif needed and isinstance(values[key], Tensor) and not _is_known(key) and take(name, key):

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ...training.faults import ModelFault, blaming
+from ...training.faults import DataFault, ModelFault, blaming
 from ...validation.port_record import DataFacts, ModelFacts, Probe
 from ..source import SourceCode
 from ..spec.schema import Named, Spec
@@ -67,6 +68,7 @@ def probe(spec: Spec) -> Probe:
     loss = losses.check_loss(loss_of(first), code)
     with blaming(ModelFault, "the backward pass", "Fix the source."):
         loss.backward()  # pyright: ignore[reportUnknownMemberType]
+    _check_uses_labels(forward, matched, spec, first, loss_of, has_own_labels=bool(for_loss))
     _log.info("loss: %s is %.4f", code, loss.item())
     for group in opened.groups:
         fields_of(group)
@@ -115,6 +117,38 @@ def probe(spec: Spec) -> Probe:
     )
 
 
+def _check_uses_labels(
+    forward: Signature,
+    matched: matching.Matched,
+    spec: Spec,
+    fields: Fields,
+    loss_of: Callable[[Fields], Tensor],
+    *,
+    has_own_labels: bool,
+) -> None:
+    """Refuse a loss for which a batch's labels make no difference."""
+    remedy = "Give source_entrypoints.command, or say with hints.dataset.fields what goes where."
+    unfilled = [n for n in forward.parameters if n in matching.LABELS and n not in fields]
+    by_place = [
+        n
+        for n, code in matched.arguments.items()
+        if code[6:-1].isdecimal() and n not in (*forward.required, *spec.hints.dataset.fields)
+    ]
+    if unfilled and not has_own_labels and by_place[-1:] not in ([], [*matched.arguments][:1]):
+        raise DataFault(
+            f"the model gets no {unfilled[0]}, while {matched.arguments[by_place[-1]]} goes to {by_place[-1]}",
+            remedy,
+        )
+    for name in (n for n in fields if n in matching.LABELS and isinstance(fields[n], Tensor)):
+        labels, state = fields[name], torch.get_rng_state()
+        others = labels.flatten().roll(1).view(labels.shape)
+        with torch.no_grad():
+            own = loss_of(fields)
+            torch.set_rng_state(state)
+            if not others.equal(labels) and own.equal(loss_of({**fields, name: others})):
+                raise ModelFault(f"the loss is the same whatever {name} holds", remedy)
+
+
 def _watch_blocks(model: nn.Module, hint: Sequence[str] | None) -> Callable[[], list[str]]:
     """Return what names the classes to shard, once the model has run.
 
@@ -126,7 +160,7 @@ def _watch_blocks(model: nn.Module, hint: Sequence[str] | None) -> Callable[[], 
             f"hints.model.blocks names {', '.join(unknown)}, and the model has no such module",
             f"Choose among {', '.join(sorted(classes))}.",
         )
-    names = dict.fromkeys(type(layer).__name__ for layer in _layers(model))
+    names = dict.fromkeys(type(layer).__name__ for layer in layers_of(model))
     called: set[nn.Module] = set()
     passes: Counter[nn.Module] = Counter()
     watched = [module for module in model.modules() if type(module).__name__ in names]
@@ -149,7 +183,7 @@ def _watch_blocks(model: nn.Module, hint: Sequence[str] | None) -> Callable[[], 
     return blocks
 
 
-def _layers(module: nn.Module) -> Iterator[nn.Module]:
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the outermost members of lists that are made of several layers themselves."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
@@ -157,7 +191,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
         if is_list and compound and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield child
         else:
-            yield from _layers(child)
+            yield from layers_of(child)
 
 
 def _tied(model: nn.Module) -> list[list[str]]:

@@ -12,6 +12,8 @@ from pydantic_core import ErrorDetails
 
 from ...common.errors import InputError, listed
 from ...profiles.reading import read_yaml
+from ...profiles.settings import dotted
+from ...training.command import Command
 from ..generating.target import TargetRepo, editable_problems
 from ..reading import bindings
 from .schema import Named, Spec
@@ -31,7 +33,8 @@ def read_spec(path: str | Path, written: Iterable[Path] = (), found: Iterable[st
         InputError: With every problem and its repair.
     """
     path = Path(path).expanduser().absolute()
-    stated, problems = _read(path), [*found]
+    stated = _read(path)
+    problems = [*found, *_completed(stated)]
     try:
         spec = Spec.model_validate(stated, context=path.parent)
     except ValidationError as error:
@@ -51,6 +54,24 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} holds no spec", "docs/porting.md shows one.")
     # A heading with nothing under it.
     return {key: value for key, value in stated.items() if value is not None}
+
+
+def _completed(stated: dict[str, Any]) -> Iterator[str]:
+    """Give a spec with a command its assets. Name what either kind lacks, or has to no effect."""
+    entries, hints = stated.get("source_entrypoints"), stated.get("hints")
+    if not isinstance(entries, dict):
+        return
+    if not cast("dict[str, Any]", entries).get("command"):
+        lacking = (name for name in ("train", "model", "dataset") if name not in entries)
+        yield from (
+            f"source_entrypoints.{name} is missing. Add it, or a command." for name in lacking
+        )
+        return
+    source = stated.get("source_repo_path", ".")
+    stated["runtime_assets"] = {"model_path": source, "dataset_path": source}
+    given = dotted(cast("dict[str, Any]", hints)) if isinstance(hints, dict) else ()
+    for key in (key for key, _ in given if key != "model.blocks"):
+        yield f"hints.{key} has no effect beside a command, whose script decides. Remove it."
 
 
 def _worded(error: ErrorDetails) -> str:
@@ -104,6 +125,10 @@ class _Draft:
     def _entry_problems(self, source: Path) -> Iterator[str]:
         keys = [("source_entrypoints", name) for name in ("train", "model", "dataset")]
         hints = [("model", "config"), ("model", "loss"), ("dataset", "collate")]
+        if command := self._value("source_entrypoints", "command"):
+            with suppress(ValueError):
+                problem = _entry_problem(source, Command.of(command).script, needs_name=False)
+                yield from [f"source_entrypoints.command: {problem}"] if problem else ()
         for key in (*keys, *(("hints", *hint) for hint in hints)):
             text = self._value(*key)
             if isinstance(text, str) and (key[-1] != "loss" or ":" in text):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -15,6 +16,7 @@ from pydantic import (
 
 from ...common.secrets import sealed
 from ...profiles.section import Names, Section, one_or_many
+from ...training.command import Command
 
 
 def _from_the_spec(path: Path, info: ValidationInfo) -> Path:
@@ -53,16 +55,22 @@ class Identity(Section):
     modality: str = "text"
 
 
-class Entrypoints(Section):
-    """Where the source's script, model and dataset are."""
+def _one_script(text: str) -> str:
+    Command.of(text)
+    return text
 
-    train: str
-    model: str
-    dataset: str
+
+class Entrypoints(Section):
+    """The command that trains, or else where the source's script, model and dataset are."""
+
+    command: Annotated[str, AfterValidator(_one_script)] | None = None
+    train: str = ""
+    model: str = ""
+    dataset: str = ""
 
 
 class Assets(Section):
-    """What the model and the dataset read."""
+    """What the model and the dataset read. A command reads its own, and they are the source."""
 
     model_path: Place
     dataset_path: Many[Place]
@@ -76,11 +84,15 @@ class Constraints(Section):
 
 
 class Acceptance(Section):
-    """The run that proves a port. `timeout` bounds each probe and each step, in seconds."""
+    """The run that proves a port. `timeout` bounds each probe and each step, in seconds.
+
+    `memory` bounds the script that is recorded. Unset, it is half of the machine's.
+    """
 
     world_size: PositiveInt = 2
     steps: PositiveInt = 5
     timeout: PositiveFloat = 600.0
+    memory: Annotated[ByteSize, Field(gt=0)] | None = None
 
 
 class ModelHints(Section):

@@ -86,14 +86,16 @@ def recheck(request: Request, gate: str) -> Evidence:
 
 
 def _one_gate(subject: Port, gate: str, scratch: Path) -> Findings:
-    if gate == "functional":
+    if gate == "functional" and not subject.spec.source_entrypoints.command:
         return local.check_functional(subject, scratch)
-    known = local.check_knowledge(subject, scratch)
-    if gate == "knowledge" or not (known.holds(()) and known.port and known.port.probe):
+    known, folder = local.check_knowledge(subject, scratch / local.TAPE), scratch / gate
+    if gate == "knowledge" or not (known.holds(()) and known.port and known.port.known):
         return known
+    if gate == "functional":
+        return local.check_functional(subject, folder, known.port.recording)
     if gate == "reliability":
-        return local.check_reliability(subject, known.port.probe, scratch)
-    return distributed.check_distributed(subject, known.port.probe, scratch)
+        return local.check_reliability(subject, known.port.known, folder)
+    return distributed.check_distributed(subject, known.port.known, folder)
 
 
 def _subject(request: Request, written: list[Path]) -> Port:

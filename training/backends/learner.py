@@ -52,8 +52,7 @@ class Learner(ABC):
     def step(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
         """Train on a global batch. Return its mean loss, and `lr`, `grad_norm` and the like."""
         loss, metrics = self.differentiate(batch, step)
-        rate = learning_rate(self.job.profile.train, step)
-        return loss, {"lr": rate, "grad_norm": self._update(rate)} | metrics
+        return loss, self._update(learning_rate(self.job.profile.train, step), step) | metrics
 
     def evaluate(self, batches: Iterable[Any]) -> tuple[float, dict[str, float]]:
         """Return the mean loss over all the items of these batches, and the objective's metrics."""
@@ -95,8 +94,8 @@ class Learner(ABC):
         """Begin to read what this rank needs of a batch."""
 
     @abstractmethod
-    def _update(self, rate: float) -> float:
-        """Clip the gradient and apply it. Return the norm that it had."""
+    def _update(self, rate: float, step: int) -> dict[str, float]:
+        """Clip the gradient and apply it. Return the `lr` that was used, and its `grad_norm`."""
 
     @abstractmethod
     def _score(self, batch: Any, totals: Totals) -> None:

@@ -18,6 +18,7 @@ class Samples:
 
     dataset: Any
     collate: Callable[[list[Any]], Any]
+    in_order: bool = False
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -57,6 +58,8 @@ class Sampler:
     def at(self, step: int) -> Draw:
         """Return the batch of a step, counted from 1."""
         positions = range((step - 1) * self._size, step * self._size)
+        if self._samples.in_order:
+            return Draw(self._samples, [*positions], (self._seed, step))
         places = (divmod(position, len(self._among)) for position in positions)
         indexes = [self._among[int(self._order(epoch)[place])] for epoch, place in places]
         return Draw(self._samples, indexes, (self._seed, step))

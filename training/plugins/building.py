@@ -63,7 +63,15 @@ def build_samples(profile: Profile) -> Samples:
             _passing_on(settings.extra, "data.dataset_param.extra"),
         ):
             parts.append(plugin(path, **images, **extra))
-    return joined(parts, parts[0].collate_fn)
+    if not getattr(parts[0], "in_order", False):
+        return joined(parts, parts[0].collate_fn)
+    if len(parts) > 1 or profile.data.validation_fraction:
+        raise ConfigFault(
+            "this dataset is a stream, so it has one dataset_path and no end to hold out",
+            "Leave out the others, and data.validation_fraction.",
+        )
+    parts[0].take_in_steps_of(profile.train.global_batch)
+    return Samples(parts[0], parts[0].collate_fn, in_order=True)
 
 
 def joined(parts: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Samples:

@@ -1,6 +1,7 @@
 """Ways to give a model its weights, or fresh ones, where its own code offers only one of them."""
 
 import json
+import re
 from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys  # pyright: ignore[reportPrivateUsage]
+
+from ...bridge.hf.source import WRAPPERS
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -27,7 +30,8 @@ def with_weights[M: nn.Module](model: M, file: Path) -> M:
     # Training scripts keep the optimizer beside it.
     inner = (stored.get(key) for key in ("state_dict", "model_state_dict", "model"))
     nested: list[Any] = [found for found in inner if isinstance(found, dict)]
-    model.load_state_dict(nested[0] if nested else stored)
+    state, own = nested[0] if nested else stored, model.state_dict()
+    model.load_state_dict({n if n in own else re.sub(WRAPPERS, "", n): state[n] for n in state})
     return model
 
 

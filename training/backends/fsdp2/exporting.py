@@ -20,10 +20,11 @@ from ...job import Job
 from ...plugins.contracts import unwrapped
 from .building import model_of
 from .causal import components_of
+from .optimizer import averages_of
 from .prediction import tensors_beside
 from .saving import adapters_of, read_into
 
-WEIGHTS = "model.pt"
+WEIGHTS, AVERAGE = "model.pt", "average.pt"
 
 
 def gathered(job: Job, iteration: Path) -> nn.Module:
@@ -75,6 +76,9 @@ def export(job: Job, iteration: Path, destination: Path) -> None:
     with staging.claimed(force=True), writing(destination):
         if job.profile.model.model_id:
             torch.save(model.state_dict(), staging.output / WEIGHTS)
+            if averages := averages_of(whole):
+                read_into({"average": averages}, iteration)
+                torch.save(_with_weights(model, averages), staging.output / AVERAGE)
         else:
             state, size = model.state_dict() | _beside(job, whole), job.profile.convert.shard_size
             model.save_pretrained(staging.output, state_dict=state, max_shard_size=size)
@@ -82,6 +86,11 @@ def export(job: Job, iteration: Path, destination: Path) -> None:
                 if name != hub.CONFIG:
                     write_file(staging.output / name, content)
         staging.publish()
+
+
+def _with_weights(model: nn.Module, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
+    model.load_state_dict(weights, strict=False)
+    return model.state_dict()
 
 
 def _beside(job: Job, whole: Any) -> dict[str, torch.Tensor]:

@@ -38,7 +38,7 @@ class Fsdp2Learner(Learner):
         shard(self.model, job.profile)
         self._reference = reference_of(job, objective, self.model)
         self._optimizer = Optimizer(self.model, job.profile)
-        self._saver = Saver(job, self.model, self._optimizer.adam)
+        self._saver = Saver(job, self.model, self._optimizer)
         if steps_done:
             self._saver.load(steps_done)
 
@@ -62,8 +62,8 @@ class Fsdp2Learner(Learner):
         self.objective.fetch(batch, self._own_rows())
 
     @override
-    def _update(self, rate: float) -> float:
-        return self._optimizer.step(rate)
+    def _update(self, rate: float, step: int) -> dict[str, float]:
+        return {"lr": self._optimizer.set_rate(rate, step), "grad_norm": self._optimizer.step()}
 
     @override
     def _score(self, batch: Any, totals: Totals) -> None:

@@ -1,40 +1,48 @@
-"""AdamW over sharded parameters."""
+"""AdamW, or a plugin's own optimizers, over sharded parameters."""
 
 # torch.distributed is loosely typed.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
+import inspect
+from typing import Any, cast
+
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from ....profiles.settings import Profile
+from ....profiles.settings import Profile, changed
+from ...faults import ConfigFault, ModelFault, blaming
+from ...plugins.contracts import unwrapped
+
+_OF_ADAMW = tuple(
+    f"train.{name}" for name in ("lr", "min_lr", "schedule", "warmup", "adam_", "weight_decay")
+)
 
 
 class Optimizer:
     """Turns the gradients that FSDP2 has averaged over the ranks into a step."""
 
-    def __init__(self, model: nn.Module, profile: Profile) -> None:
-        self._clip = profile.train.clip_grad
+    def __init__(self, model: Any, profile: Profile) -> None:
+        self._clip, self._model = profile.train.clip_grad, model
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._parameters = list(trained.values())
-        # One call of the fused kernel cannot take both sharded and plain tensors.
-        groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-        for name, parameter in trained.items():
-            decays = parameter.dim() > 1 and not name.endswith("bias")
-            groups.setdefault((decays, isinstance(parameter, DTensor)), []).append(parameter)
-        train = profile.train
-        self.adam = torch.optim.AdamW(
-            [
-                {"params": parameters, "weight_decay": train.weight_decay * decays}
-                for (decays, _), parameters in groups.items()
-            ],
-            lr=train.lr,
-            betas=(train.adam_beta1, train.adam_beta2),
-            eps=train.adam_eps,
-            fused=True,
-        )
+        self._parameters: list[nn.Parameter] = list(trained.values())
+        # A model may have layers of these names.
+        self._is_own = inspect.ismethod(getattr(model, "optimizers", None))
+        self.parts: list[Any] = _own(model, profile) if self._is_own else [_adamw(trained, profile)]
+        decay = getattr(model, "average", None)
+        self._decay = decay if isinstance(decay, float) else None
+        #: The running average of each weight, if the model asks for one.
+        self.averages = averages_of(model)
+
+    def set_rate(self, rate: float, step: int) -> float:
+        """Give a step that rate, or the plugin's own. Return the one that the first group has."""
+        groups = [group for part in self.parts for group in part.param_groups]
+        own = self._model.schedule(step) if self._is_own else [{"lr": rate}] * len(groups)
+        for group, settings in zip(groups, own, strict=True):
+            group.update(settings)
+        return float(groups[0]["lr"])
 
     def finish_gradients(self, scale: float) -> None:
         """Give every parameter its gradient, multiplied by `scale`."""
@@ -48,16 +56,61 @@ class Optimizer:
         own = [g.to_local() if isinstance(g, DTensor) else g for g in gradients]
         torch._foreach_mul_(own, scale)  # pyright: ignore[reportPrivateUsage, reportPrivateImportUsage]
 
-    def step(self, rate: float) -> float:
+    def step(self) -> float:
         """Clip the gradients, apply them, and clear them. Return the norm that they had."""
-        groups = [group["params"] for group in self.adam.param_groups]
-        norms = (get_total_norm([parameter.grad for parameter in group]) for group in groups)
+        # One call of a fused kernel cannot take both sharded and plain tensors.
+        kinds = (
+            [p for p in self._parameters if isinstance(p, DTensor) == cut] for cut in (True, False)
+        )
+        groups = [*filter(None, kinds)]
+        norms = (get_total_norm([cast("Tensor", p.grad) for p in group]) for group in groups)
         whole = [norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]
         norm = get_total_norm(whole)
-        for group in self.adam.param_groups:
-            group["lr"] = rate
-            if self._clip:
-                clip_grads_with_norm_(group["params"], self._clip, norm)
-        self.adam.step()
-        self.adam.zero_grad()
+        for group in groups if self._clip else ():
+            clip_grads_with_norm_(group, self._clip, norm)
+        for part in self.parts:
+            part.step()
+        self._model.zero_grad()
+        for name, weight in plainly_named(self._model).items() if self._decay else ():
+            self.averages[name].lerp_(weight.detach(), 1 - cast("float", self._decay))
         return float(norm)
+
+
+def averages_of(model: nn.Module) -> dict[str, Tensor]:
+    """Return the start of a model's `average`: a copy of each weight, under the source's names."""
+    is_averaged = isinstance(getattr(model, "average", None), float)
+    return {n: p.detach().clone() for n, p in plainly_named(model).items()} if is_averaged else {}
+
+
+def plainly_named(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters under the source's names."""
+    named = unwrapped(model).named_parameters()
+    return {name.replace("._checkpoint_wrapped_module", ""): weight for name, weight in named}
+
+
+def _own(model: Any, profile: Profile) -> list[Any]:
+    if idle := [key for key in changed(profile) if key.startswith(_OF_ADAMW)]:
+        raise ConfigFault(
+            f"{idle[0]} has no effect, because the plugin has its own optimizer and schedule",
+            "Change them in the plugin, or in the script's command.",
+        )
+    with blaming(ModelFault, "making the plugin's optimizers", "Fix the plugin."):
+        return [*model.optimizers()]
+
+
+def _adamw(trained: dict[str, nn.Parameter], profile: Profile) -> torch.optim.AdamW:
+    groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for name, parameter in trained.items():
+        decays = parameter.dim() > 1 and not name.endswith("bias")
+        groups.setdefault((decays, isinstance(parameter, DTensor)), []).append(parameter)
+    train = profile.train
+    return torch.optim.AdamW(
+        [
+            {"params": parameters, "weight_decay": train.weight_decay * decays}
+            for (decays, _), parameters in groups.items()
+        ],
+        lr=train.lr,
+        betas=(train.adam_beta1, train.adam_beta2),
+        eps=train.adam_eps,
+        fused=True,
+    )

@@ -19,7 +19,6 @@ from pydantic import BaseModel, ConfigDict
 from torch import nn
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.optim import Optimizer
 
 from ....bridge.formats import torch_dist
 from ....bridge.formats.files import DamagedError
@@ -32,6 +31,7 @@ from ...job import Job
 from .. import checkpoints
 from ..adapters import ROWS
 from ..checkpoints import Progress
+from .optimizer import Optimizer
 
 SAVED_LOSS = f"{record.FOLDER}/witness.json"
 
@@ -66,7 +66,7 @@ class Saver:
         read_into(state, checkpoints.iteration(self._job.output, step), self._group)
         set_state_dict(
             self._model,
-            self._optimizer,
+            self._optimizer.parts,
             model_state_dict=state["model"],
             optim_state_dict=state["optimizer"],
             options=StateDictOptions(strict=not self._job.profile.train.adapts),
@@ -99,8 +99,9 @@ class Saver:
                 commit()
 
     def _state(self, *, whole: bool) -> dict[str, Any]:
-        model, optimizer = get_state_dict(self._model, self._optimizer)
-        return {"model": model if whole else adapters_of(model), "optimizer": optimizer}
+        model, optimizer = get_state_dict(self._model, self._optimizer.parts)
+        averages = {"average": self._optimizer.averages} if self._optimizer.averages else {}
+        return {"model": model if whole else adapters_of(model), "optimizer": optimizer} | averages
 
 
 def adapters_of(state: dict[str, Any]) -> dict[str, Any]:

@@ -184,12 +184,13 @@ class MegatronLearner(Learner):
             self._images.start(((image.stored,),) for image in own_rows(batch).images)
 
     @override
-    def _update(self, rate: float) -> float:
+    def _update(self, rate: float, step: int) -> dict[str, float]:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         _, norm, _ = self._optimizer.step()
         # Without clipping, the optimizer may not have computed it.
-        return float(norm if self.job.profile.train.clip_grad else self._optimizer.get_grad_norm())
+        norm = norm if self.job.profile.train.clip_grad else self._optimizer.get_grad_norm()
+        return {"lr": rate, "grad_norm": float(norm)}
 
     @override
     def _write(self, progress: Progress) -> None:
