@@ -71,7 +71,7 @@ def _show(found: dict[str, Any]) -> None:
 
 
 def _held(checkpoint: dict[str, Any]) -> list[tuple[str, str]]:
-    parts = [f"weights in {checkpoint['dtype']}"]
+    parts = [f"weights in {checkpoint['dtype']}"] * checkpoint["has_weights"]
     parts += [f"an {part}" for part in ("optimizer", "adapter") if checkpoint[f"has_{part}"]]
     source = checkpoint["source"]
     rows = {

@@ -6,6 +6,7 @@ import tempfile
 import traceback
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import requires
 from typing import ClassVar
 
 from .home import home
@@ -84,9 +85,12 @@ def blame(error: BaseException, log: object = None) -> MegaferryError:
     if failure := outage(error):
         return failure
     if isinstance(error, ModuleNotFoundError) and (name := error.name) and "." not in name:
+        ours = (each.replace("-", "_").lower() for each in requires("megaferry") or ())
+        light = "A light install only converts. Install megaferry again without --no-deps."
+        is_ours = any(each.startswith(name.lower()) and "extra ==" not in each for each in ours)
         return InputError(
             f"this needs the package {name}, which is not installed",
-            "A light install only converts. Install megaferry again without --no-deps.",
+            light if is_ours else "Install it beside megaferry.",
         )
     if isinstance(error, OSError):
         return EnvironmentFailure(str(error), "Check the disk, then run the command again.")

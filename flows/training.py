@@ -128,9 +128,9 @@ def _export(given: TrainingJob, last: Path, command: str, earlier: Findings) -> 
         )
 
     def work() -> Findings:
-        found, location = exported(), given.location
+        found = exported()
         if output == folder.hf:
-            base, on_hub = str(location or given.start.name), bool(location and location.revision)
+            base, on_hub = given.origin
             write_card(output, earlier + found, profile, base, on_hub=on_hub)
         return found
 

@@ -10,6 +10,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ..bridge.convert.shards import Conversion
+from ..bridge.hf import hub
 from ..common.text import duration
 from ..training import run
 from ..training.backends.adapters import plan_adapter_export
@@ -25,6 +26,7 @@ from ..training.events import (
     StragglerReport,
     Warned,
 )
+from ..training.job import Job
 from ..training.resiliency.stragglers import describe_straggler
 from ..validation.evidence import Findings
 from ..validation.gates.training import check_training
@@ -79,21 +81,32 @@ def train(job: TrainingJob, tracker: Tracker, command: str) -> Findings:
 @retryable
 def export_adapter(job: TrainingJob, iteration: Path) -> Findings:
     """Write the adapter as peft stores it."""
-    plan_adapter_export(iteration, job.folder.adapter, job.location and str(job.location)).run(
-        force=True
+    base, tokenizer = job.location and str(job.location), dict[str, bytes]()
+    if job.profile.train.add_tokens:  # With it, peft makes room for them by itself.
+        files = _described(job).read_assets()
+        tokenizer = {
+            name: files[name] for name in files if "token" in name or name in hub.VOCABULARY_FILES
+        }
+    plan_adapter_export(iteration, job.folder.adapter, base, tokenizer).run(force=True)
+    warning = (
+        "the adapter's base is a Megatron checkpoint, so peft may not find it by its name: "
+        "give PeftModel.from_pretrained that checkpoint's export"
     )
-    return Findings()
+    return Findings(warnings=[warning] * (not job.origin[1] and not base))
+
+
+def _described(job: TrainingJob) -> Job:
+    # Anew, because the ranks' record may be older than these settings, and its tokens gone.
+    return run.describe(
+        job.checkpoint, job.profile, output=job.folder.trained, workspace=job.workspace
+    )
 
 
 @retryable
 def export_gathered(job: TrainingJob, iteration: Path, destination: Path, command: str) -> Findings:
     """Have the backend export what it has trained, and prove that it is the trained model."""
-    # Anew, because the ranks' record may be older than these settings, and its tokens gone.
-    written = run.describe(
-        job.checkpoint, job.profile, output=job.folder.trained, workspace=job.workspace
-    )
     adapter = job.folder.adapter if job.profile.train.adapts else None
-    return export_checked(written, iteration, destination, command, adapter)
+    return export_checked(_described(job), iteration, destination, command, adapter)
 
 
 class _Relay:

@@ -10,6 +10,7 @@
 - `backends`: what holds, steps and saves the model
 - `resiliency`: stragglers and heartbeats
 - `plugins`: models and datasets from elsewhere, and who should fix their `faults`
+- `command`: how a script of another repository is started
 """
 
 from ..profiles.cluster import NVRxStragglerDetectionConfig

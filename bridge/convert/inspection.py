@@ -87,6 +87,7 @@ def _inspect_checkpoint(checkpoint: Checkpoint, options: Convert) -> Inspection:
         "source": origin and origin.source,
         "trained": origin and origin.trained,
         "dtype": main_dtype({k: v for k, v in held.items() if "optimizer." not in k} or held),
+        "has_weights": not (folder / BASE).exists(),
         "has_optimizer": any("optimizer.state." in key or "exp_avg" in key for key in held),
         "has_adapter": any(key.startswith("optimizer.adapter.") for key in held),
         "flags_file": str(folder / FLAGS_FILE) if (folder / FLAGS_FILE).exists() else None,

@@ -135,10 +135,8 @@ def _check_uses_labels(
         if code[6:-1].isdecimal() and n not in (*forward.required, *spec.hints.dataset.fields)
     ]
     if unfilled and not has_own_labels and by_place[-1:] not in ([], [*matched.arguments][:1]):
-        raise DataFault(
-            f"the model gets no {unfilled[0]}, while {matched.arguments[by_place[-1]]} goes to {by_place[-1]}",
-            remedy,
-        )
+        taken = f"{matched.arguments[by_place[-1]]} goes to {by_place[-1]}"
+        raise DataFault(f"the model gets no {unfilled[0]}, while {taken}", remedy)
     for name in (n for n in fields if n in matching.LABELS and isinstance(fields[n], Tensor)):
         labels, state = fields[name], torch.get_rng_state()
         others = labels.flatten().roll(1).view(labels.shape)

@@ -9,6 +9,7 @@ from ...bridge.convert.importing import plan_import
 from ...bridge.convert.shards import Conversion
 from ...bridge.hf import hub
 from ...bridge.hf.source import open_source
+from ...bridge.megatron.record import Record
 from ...common.atomic import check_apart
 from ...common.errors import InputError
 from ...common.home import home
@@ -60,6 +61,16 @@ class TrainingJob:
     def location(self) -> hub.Location | None:
         """The Hugging Face model that it starts from, if it does."""
         return None if isinstance(self.start.source, Path) else self.start.source
+
+    @property
+    def origin(self) -> tuple[str, bool]:
+        """The name of the model that it starts from, and whether that is on the Hub."""
+        if location := self.location:
+            return str(location), bool(location.revision)
+        record = Record.read(self._read)
+        if not record or record.trained:
+            return self.start.name, False
+        return record.source, "@" in record.source and "/" in record.source
 
     @property
     def imports(self) -> bool:

@@ -13,7 +13,7 @@ def prepared(tmp_path_factory):
     from projects import prepare
 
     folder = tmp_path_factory.mktemp("examples")
-    return {name: prepare(name, folder / name) for name in ("text", "captions")}
+    return {name: prepare(name, folder / name) for name in ("text", "captions", "script")}
 
 
 @pytest.fixture
@@ -24,3 +24,8 @@ def text(prepared, tmp_path):
 @pytest.fixture
 def captions(prepared, tmp_path):
     return prepared["captions"].copy(tmp_path / "captions")
+
+
+@pytest.fixture
+def script(prepared, tmp_path):
+    return prepared["script"].copy(tmp_path / "script")

@@ -131,3 +131,22 @@ def test_it_counts_the_epochs_that_training_does_and_writes_nothing(
     assert (found["steps"], found["layout"]) == (job.profile.train.steps, job.layout.sizes)
     assert 3 <= found["epochs"] < 3.2
     assert (found["hours"], found["sbatch"], found["fits"]) == (None, None, True)
+
+
+TWO_GPUS = {"machine.gpus": 2, "machine.gpu_memory": "80GB", "train.seq_len": 2048} | BF16
+
+
+def test_what_train_would_refuse_does_not_fit(models):
+    found = plan(models["8B"], TWO_GPUS, "--json")
+    assert found["memory_bytes_per_gpu"] < found["available_bytes_per_gpu"]
+    assert not found["fits"]
+    assert found["warnings"][0].startswith("train would refuse")
+
+
+@pytest.mark.parametrize("backend", ["megatron", "fsdp2"])
+def test_a_teacher_is_counted(models, backend):
+    settings = TWO_GPUS | {"machine.gpus": 8, "train.backend": backend, "train.global_batch": 8}
+    taught = {"train.objective": "distill", "distill.teacher": models["70B"]}
+    alone, found = (plan(models["8B"], settings | more, "--json") for more in ({}, taught))
+    assert found["memory_bytes"]["reference"] >= 2 * 70e9 / 8
+    assert backend == "fsdp2" or found["layout"]["dp"] < alone["layout"]["dp"]

@@ -229,10 +229,16 @@ def config_file(entries: dict[str, Any], base: str | None) -> bytes:
     return json.dumps(entries, indent=2).encode() + b"\n"
 
 
-def plan_adapter_export(iteration: Path, destination: Path, base: str | None = None) -> Conversion:
+def plan_adapter_export(
+    iteration: Path,
+    destination: Path,
+    base: str | None = None,
+    beside: Mapping[str, bytes] | None = None,
+) -> Conversion:
     """Lay out the adapter in an iteration of any backend as peft stores it. Nothing is written yet.
 
-    `base` names the model that it adapts, where the iteration may not know.
+    `base` names the model that it adapts, where the iteration may not know. `beside` has
+    further files.
     """
     destination, file = destination.expanduser().resolve(), WEIGHTS
     check_apart(destination, [iteration])
@@ -247,7 +253,7 @@ def plan_adapter_export(iteration: Path, destination: Path, base: str | None = N
     )
     config = (iteration / CONFIG).read_bytes()
     config = config_file(json.loads(config), base) if base else config
-    files = {file: safetensors.header(store.tensors), _CONFIG_FILE: config}
+    files = {file: safetensors.header(store.tensors), _CONFIG_FILE: config, **(beside or {})}
     pieces: list[Piece] = []
     position = len(files[file])
     for name, info in store.tensors.items():

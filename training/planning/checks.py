@@ -112,6 +112,15 @@ def trained_depths(profile: Profile, present: int, *, has_images: bool = False) 
     return present
 
 
+def outgrown_depths(profile: Profile, present: int) -> list[str]:
+    """Warn of multi-token-prediction layers that do not learn the tokens which the model does."""
+    warning = (
+        "the multi-token-prediction layers are exported as they came, without the added tokens, "
+        "so do not serve with them, or set train.mtp_weight"
+    )
+    return [warning] * bool(present and profile.train.add_tokens and not profile.train.mtp_weight)
+
+
 def for_teacher(profile: Profile) -> Profile:
     """Return the settings without those that describe the student."""
     stages = dict.fromkeys(("first_stage_layers", "last_stage_layers"))

@@ -2,17 +2,12 @@
 
 import os
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from ...bridge.architecture import Architecture
-from ...bridge.convert.exporting import find_target
 from ...bridge.hf import hub
-from ...bridge.hf.config import HFConfig
-from ...bridge.hf.source import read_config
-from ...bridge.megatron.checkpoint import open_checkpoint
 from ...bridge.megatron.layouts import Layout
 from ...bridge.megatron.weights import count_parameters
 from ...common.errors import InputError
@@ -26,17 +21,18 @@ from . import layout as layouts
 from .checks import (
     check_stages,
     check_training,
-    for_teacher,
+    trained_depths,
     trained_model,
     with_defaults,
     with_seq_len,
 )
 from .continuing import continued
-from .costs import flops_per_token, training_flops
+from .costs import flops_per_token
 from .devices import find_gpus, peak_flops
 from .inspection import prepared
 from .memory import Memory, adapter_parameters, memory_under_fsdp2
 from .schedule import length_warnings, sequences_of, with_steps
+from .teacher import config_of
 
 #: The share of a GPU's peak that `hours` assumes. Published runs of dense models get 30 to 50%.
 UTILIZATION = 0.35
@@ -56,6 +52,7 @@ class _Laid:
     flops_per_token: float
     warnings: list[str]
     alternatives: dict[Layout, float] = field(default_factory=dict[Layout, float])
+    is_refused: bool = False
 
 
 def forecast(model: str, profile: Profile, *, output: Path, workspace: Path) -> dict[str, Any]:
@@ -84,7 +81,7 @@ def forecast(model: str, profile: Profile, *, output: Path, workspace: Path) -> 
         "memory_bytes_per_gpu": sum(parts.values()),
         "memory_bytes": parts,
         "available_bytes_per_gpu": (room := fitting.room_for_a_rank(profile, layout)),
-        "fits": sum(parts.values()) <= room,
+        "fits": sum(parts.values()) <= room and not laid.is_refused,
         "micro_batch": layouts.micro_batch(profile, layout),
         "steps": steps,
         "tokens": tokens,
@@ -102,18 +99,14 @@ def forecast(model: str, profile: Profile, *, output: Path, workspace: Path) -> 
             *filter(None, [idle_gpus(profile, layout)]),
             *(length_warnings(profile, data) if data else ()),
             *notes,
+            *["the estimates count frozen weights as trained"] * bool(train.freeze),
         ],
     }
 
 
-def _config(model: str, profile: Profile) -> HFConfig:
-    if hub.is_checkpoint(path := Path(model).expanduser()):
-        return find_target(open_checkpoint(path), None, profile.convert).config
-    return read_config(hub.locate(model), profile.convert)
-
-
 def _under_megatron(name: str, profile: Profile) -> _Laid:
-    config = _config(name, profile)
+    config = config_of(name, profile)
+    trained_depths(profile, config.prediction_depths(["mtp.fc.weight"]))
     model = trained_model(config, profile)
     profile = with_defaults(model, profile)
     gpus, free = layouts.gpus_per_node(profile) * profile.machine.nodes, fitting.untyped(profile)
@@ -129,9 +122,11 @@ def _under_megatron(name: str, profile: Profile) -> _Laid:
             else " and keep tensor and expert traffic inside a node"
         )
         reason = f"of those that leave a GPU some room{inside}, it has the most replicas"
+    refusal: list[str] = []
     try:
         layout = check_training(model, profile)
-    except layouts.NoLayoutFits:
+    except layouts.NoLayoutFits as error:
+        refusal = [f"train would refuse: {error.cause}. {error.remedy.removesuffix('.')}"]
         leanest, reason = (
             min(needs, key=needs.__getitem__),
             "none leaves room, and it is the leanest",
@@ -139,28 +134,21 @@ def _under_megatron(name: str, profile: Profile) -> _Laid:
         layout = check_training(model, profile := free.changing(parallel=leanest.sizes))
     check_stages(config, profile)
     memory = layouts.memory_of(model, profile, layout)
-    if teacher := profile.distill.teacher:
-        memory = memory._replace(reference=_teacher_bytes(teacher, profile, layout))
     others = [other for other in roomy if other != layout][:_MOST_ALTERNATIVES]
     unseen = ["the estimates leave the vision tower out"] * bool(config.vision)
     return _Laid(
         *(profile, layout, reason, memory, count_parameters(model)),
         adapter_parameters(model, profile, 0, model.num_layers),
         flops_per_token(model, profile),
-        [*fitting.layout_warnings(model, profile, layout), *unseen],
+        [*refusal, *fitting.layout_warnings(model, profile, layout), *unseen],
         {other: needs[other] for other in others},
+        is_refused=bool(refusal),
     )
-
-
-def _teacher_bytes(name: str, profile: Profile, layout: Layout) -> float:
-    model: Architecture = _config(name, profile).architecture
-    layout = layout if model.num_moe_experts else replace(layout, ep=1, etp=None)
-    return layouts.memory_of(model, for_teacher(profile), layout).weights
 
 
 def _under_fsdp2(name: str, profile: Profile) -> _Laid:
     from ..backends.fsdp2.backend import checked_layout
-    from ..backends.fsdp2.causal import hollow_model
+    from ..backends.fsdp2.causal import flops_of, hollow_model
 
     model = hollow_model(hub.locate(name).folder, text_only=profile.convert.text_only)
     config, parameters = model.config.get_text_config(), model.num_parameters()
@@ -172,11 +160,14 @@ def _under_fsdp2(name: str, profile: Profile) -> _Laid:
     memory = memory_under_fsdp2(
         parameters, widths, profile, layout, layouts.micro_batch(profile, layout)
     )
+    if teacher := profile.distill.teacher:
+        taught = hollow_model(hub.locate(teacher).folder, text_only=True).num_parameters()
+        memory = memory._replace(reference=4 * taught * profile.fsdp.replicas / layout.dp)
     crowded = fitting.memory_warning(memory.total, profile, layout)
     return _Laid(
         *(profile, layout, "FSDP2 shards the model over all ranks", memory, parameters),
         memory.optimizer / 8 * layout.dp / profile.fsdp.replicas,
-        training_flops(parameters, 2 * widths[0] * widths[1], profile.train),
+        flops_of(model, profile.train),
         [f"{crowded}. {layouts.SAVE_MEMORY.removesuffix('.')}"] if crowded else [],
     )
 

@@ -16,7 +16,8 @@ from ...bridge.megatron.layouts import (
 from ...common.errors import InputError, listed
 from ...profiles.settings import Profile
 from .devices import find_gpus, gpu_bytes
-from .memory import Memory, memory_per_rank
+from .memory import Memory, memory_per_rank, teacher_bytes
+from .teacher import teacher_model
 
 # The rest is for the allocator's slack, CUDA's context and NCCL's buffers.
 _USABLE_MEMORY = 0.85
@@ -170,8 +171,15 @@ def _divisors(number: int) -> list[int]:
 
 def memory_of(model: Architecture, profile: Profile, layout: Layout) -> Memory:
     """Estimate what the fullest rank of a layout holds."""
+    return _memory(model, teacher_model(profile), profile, layout)
+
+
+def _memory(
+    model: Architecture, teacher: Architecture | None, profile: Profile, layout: Layout
+) -> Memory:
     micro, stages = micro_batch(profile, layout), _stages(model, profile, layout)
-    return memory_per_rank(model, profile, layout, micro, stages)
+    memory = memory_per_rank(model, profile, layout, micro, stages)
+    return memory._replace(reference=teacher_bytes(teacher, profile, layout)) if teacher else memory
 
 
 def leaving_nodes(model: Architecture, profile: Profile, layout: Layout) -> list[str]:
@@ -197,8 +205,9 @@ def ranked_layouts(model: Architecture, profile: Profile, gpus: int) -> dict[Lay
         leaves = len(leaving_nodes(model, profile, f))
         return leaves, -f.dp, f.tp * f.pp * f.cp, f.cp, f.pp, expert_tp(model, f), f.ep
 
+    teacher = teacher_model(profile)
     return {
-        layout: memory_of(model, profile, layout).total
+        layout: _memory(model, teacher, profile, layout).total
         for layout in sorted(candidates, key=preference)
         if not misfits(model, layout, uneven=True)
         and not any(layout_problems(model, profile, layout))

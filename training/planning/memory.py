@@ -157,6 +157,15 @@ def _of_stage(
     )
 
 
+def teacher_bytes(model: Architecture, profile: Profile, layout: Layout) -> float:
+    """Estimate a rank's share of a teacher, which is laid out as its student is."""
+    own = _layers(model, 0, model.num_layers)
+    layers = own.cut / layout.tp + own.whole + own.routed / (expert_tp(model, layout) * layout.ep)
+    tables = 1 if layout.pp > 1 or model.share_embeddings_and_output_weights else 2
+    held = layers / layout.pp + tables * model.vocab_size * model.hidden_size / layout.tp
+    return held * (4 if profile.train.precision == "fp32" else 2)
+
+
 def memory_under_fsdp2(
     parameters: int, widths: tuple[int, int, int], profile: Profile, layout: Layout, micro: int
 ) -> Memory:

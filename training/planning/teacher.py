@@ -1,8 +1,10 @@
 """Find a run's teacher, and refuse one that cannot teach this student."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...bridge.architecture import Architecture
 from ...bridge.convert.exporting import find_target
 from ...bridge.hf import hub
 from ...bridge.hf.config import HFConfig
@@ -39,6 +41,20 @@ class Teacher:
         if found := preview_source(self.source, profile.convert):
             found.check()
         return read_config(self.source, profile.convert)
+
+
+def config_of(model: str, profile: Profile) -> HFConfig:
+    """Map the config of a model or of a checkpoint."""
+    if hub.is_checkpoint(path := Path(model).expanduser()):
+        return find_target(open_checkpoint(path), None, profile.convert).config
+    return read_config(hub.locate(model), profile.convert)
+
+
+def teacher_model(profile: Profile) -> Architecture | None:
+    """Return the teacher's architecture, if there is one. `find_teacher` refuses a bad one."""
+    with suppress(InputError):
+        return config_of(name, profile).architecture if (name := profile.distill.teacher) else None
+    return None
 
 
 def find_teacher(profile: Profile, student: Vocabulary, data: Prepared) -> Teacher | None:

@@ -16,7 +16,7 @@ from ...data.sources import Prepared, prepare_data
 from ...data.vocabulary import Vocabulary
 from ...faults import ConfigFault
 from ...job import DATA, DATASET_FILES, MODEL, MODEL_FILES, PLUGIN_CODE, Job
-from ...planning.checks import common_problems, trained_depths, with_seq_len
+from ...planning.checks import common_problems, outgrown_depths, trained_depths, with_seq_len
 from ...planning.digests import known_by
 from ...planning.layout import gpus_per_node, micro_batch
 from ...planning.schedule import with_steps
@@ -147,6 +147,9 @@ def _causal_job(
     if profile.convert.text_only and _keeps_tower(start):
         kept = "transformers has no text class for this model, so under FSDP2 it is exported whole"
         data = data.model_copy(update={"warnings": [*data.warnings, kept]})
+    if profile.train.add_tokens:
+        outgrown = outgrown_depths(profile, _present_depths(start))
+        data = data.model_copy(update={"warnings": [*data.warnings, *outgrown]})
     if teacher := find_teacher(profile, words, data):
         if isinstance(teacher.source, Path):
             raise _needs_a_model(teacher.source)
@@ -157,11 +160,14 @@ def _causal_job(
 def _depths(folder: Path, profile: Profile, data: Prepared) -> int:
     if not profile.train.mtp_weight:
         return 0
+    return trained_depths(profile, _present_depths(folder), has_images=data.has_images)
+
+
+def _present_depths(folder: Path) -> int:
     from .prediction import count_depths, names_beside
 
     layers = getattr(_causal_config(folder).get_text_config(), "num_hidden_layers", 0)
-    present = count_depths(names_beside(folder, layers))
-    return trained_depths(profile, present, has_images=data.has_images)
+    return count_depths(names_beside(folder, layers))
 
 
 def _needs_a_model(checkpoint: object) -> InputError:

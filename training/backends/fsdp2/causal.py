@@ -115,18 +115,7 @@ class CausalLM(Wrapper):
 
     def flops_per_token(self, train: Train) -> float:
         """Count the operations of training on one token."""
-        model: Any = self.model
-        config, table = model.config.get_text_config(), model.get_input_embeddings().weight
-        tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-        weights = table.numel() * (model.get_output_embeddings().weight is table)
-        text = {id(weight) for weight in model.get_decoder().parameters()} if self._vision else None
-        for name, weight in model.named_parameters():
-            is_text = text is None or id(weight) in text or "lm_head" in name
-            if is_text and id(weight) not in tables and ".lora_" not in name:
-                # Each routed expert has one entry of the first axis, and a token passes a few.
-                chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
-                weights += weight.numel() * (chosen / len(weight) if chosen else 1)
-        return training_flops(weights, _attention_width(config), train)
+        return flops_of(self.model, train)
 
     def forward(
         self,
@@ -235,6 +224,21 @@ def _beside(inputs: Tensor, images: Mapping[str, Tensor], model: Any) -> dict[st
         elif name not in ("input_ids", "attention_mask"):
             arguments[name] = value.to(dtype) if value.is_floating_point() else value
     return arguments
+
+
+def flops_of(model: Any, train: Train) -> float:
+    """Count the operations of training a model of transformers on one token."""
+    config, table = model.config.get_text_config(), model.get_input_embeddings().weight
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+    weights = table.numel() * (model.get_output_embeddings().weight is table)
+    text = {id(weight) for weight in model.get_decoder().parameters()} if vision_of(model) else None
+    for name, weight in model.named_parameters():
+        is_text = text is None or id(weight) in text or "lm_head" in name
+        if is_text and id(weight) not in tables and ".lora_" not in name:
+            # Each routed expert has one entry of the first axis, and a token passes a few.
+            chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
+            weights += weight.numel() * (chosen / len(weight) if chosen else 1)
+    return training_flops(weights, _attention_width(config), train)
 
 
 def _attention_width(config: Any) -> float:

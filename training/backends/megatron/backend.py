@@ -21,6 +21,7 @@ from ...planning.checks import (
     check_stages,
     check_teacher,
     check_training,
+    outgrown_depths,
     trained_depths,
     trained_model,
     with_defaults,
@@ -109,6 +110,7 @@ class Megatron(Backend):
             raise _would_discard(opened.folder)
         words, data, teacher = _tokens(target, profile)
         warnings = [*data.warnings, *_layout_warnings(target, profile)]
+        warnings += outgrown_depths(profile, target.config.prediction_depths(target.names))
         data = data.model_copy(update={"warnings": warnings})
         digests = {DATA: data.digest(), MODEL: weights_digest(opened, target.config.plan())}
         digests[MODEL_FILES] = checkpoint_digest(opened, target)
