@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..training.command import SCRATCH
+
 _log = logging.getLogger(__name__)
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 #: Audit events, each with the place of the argument that names what it changes.
@@ -53,7 +55,11 @@ def refuse_writes(source: Path) -> None:
             return
         if isinstance(named := arguments[_CHANGES[event]], int):
             return
-        path = Path(os.fsdecode(named)).resolve()
+        path = Path(os.fsdecode(named))
+        # A script's copy has links to the source, and replaces each before a write.
+        if SCRATCH in os.path.abspath(path):  # noqa: PTH100
+            return
+        path = path.resolve() if event == "open" else path.parent.resolve() / path.name
         if path.is_relative_to(source) and not (event == "os.mkdir" and path.exists()):
             raise PermissionError(f"{path} lies in the source, which a port never writes to")
 

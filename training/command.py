@@ -5,6 +5,8 @@ import shlex
 from pathlib import PurePosixPath
 from typing import NamedTuple, Self
 
+#: What the name of a script's scratch folder starts with, and that of its thread.
+SCRATCH = "megaferry-script-"
 _FORM = "Write it as `[cd FOLDER &&] [NAME=VALUE] python FILE.py ARGUMENTS`, or with `-m MODULE`"
 
 

@@ -119,11 +119,14 @@ class Recording(_Record):
         call: Where it has a batch, and calls the model.
         update: Where it changes the weights.
         loop: For each file, the `Lines` that make its batches and set its rates.
-        unfollowed: Lines that would change those, but depend on the model's results.
+        unfollowed: Lines that would change its training, but need or change the model.
         fields: Its expression for each tensor of a batch.
         forward: The lines that make `loss` of them, unless `unwritten` says why there are none.
         carried: What each pass leaves for the next: its expression, shape and type.
         count: What the loss is the mean of, if a batch can be cut by its rows.
+        modes: Whether a module is training, where that differs from the one around it.
+        skips_unused: Whether a gradient of zeros alone can be taken for none.
+        untrained: The weights that then stay as they are, for having had none.
         scheduled: The optimizers' settings that change from step to step.
         rate: For an update by hand, its expression for the rate.
         average: The decay of its running average of the weights.
@@ -145,6 +148,9 @@ class Recording(_Record):
     carried: list[tuple[str, tuple[int, ...], str]]
     count: str | None = None
     has_dropout: bool
+    modes: dict[str, bool]
+    skips_unused: bool
+    untrained: list[str]
     batches_differ: bool
     accumulation: int
     clip: float

@@ -15,7 +15,7 @@ from ...training.backends.fsdp2.backend import plugin_files
 from ...training.data.sampler import Sampler, Samples
 from ...training.faults import ConfigFault, DataFault, Fault, ModelFault, blaming
 from ...training.objectives.own_loss import fields_of
-from ...training.plugins import register_model
+from ...training.plugins import Script, register_model
 from ...training.plugins.building import build_model, build_samples
 from ...training.plugins.contracts import check_fields, output_of
 from ...training.plugins.registry import classes_of, load_plugin
@@ -61,7 +61,10 @@ def functional(subject: Port, recording: Recording | None = None) -> None:
                 load_plugin(str(files[fault.owner]), fault)
     agree = f"`model.model_id`, `{_DATASET}.dataset_type` and `train.plugin` agree"
     with trial.that(ConfigFault, "train.plugin", agree):
-        classes_of(profile)
+        dataset = classes_of(profile)[1]
+    if recording:
+        with trial.that(DataFault, "dataset_path", "the kept lines give the whole loop's batches"):
+            _check_kept_lines(dataset.script, len(recording.losses))
     with trial.that(ModelFault, "from_pretrained", "the model builds"):
         model = build_model(profile)
     with trial.that(DataFault, "dataset_path", "the dataset builds, and has samples"):
@@ -150,6 +153,16 @@ def _first_batch(samples: Samples, profile: Profile, step: int = 1) -> Any:
     size = profile.train.global_batch if samples.in_order else 2
     draws = Sampler(samples, range(len(samples)), size=size, seed=profile.train.seed)
     return fields_of(draws.at(step), slice(1 if samples.in_order else None))
+
+
+def _check_kept_lines(script: Script, steps: int) -> None:
+    for step, theirs in enumerate(script.batches_of_whole(steps), start=1):
+        ours = script.batches(step)
+        if len(ours) != len(theirs) or not all(map(same, ours, theirs)):
+            raise DataFault(
+                f"at step {step} the whole loop has other batches",
+                f"{_KEPT} A generator of the script's own needs a seed.",
+            )
 
 
 def _check_batches(samples: Samples, profile: Profile, recording: Recording) -> None:

@@ -113,6 +113,8 @@ def caveats(spec: Spec, found: Recording) -> Iterator[str]:
     """Say what the verdict must."""
     if found.has_dropout:
         yield "dropout was off on both sides"
+    if found.untrained:
+        yield f"{found.untrained[0]} and any other weight that had no gradient is never trained"
     if found.shares(spec.acceptance.world_size) > 1 and not found.count:
         yield "a batch cannot be cut, so every rank computes all of it"
 
@@ -130,7 +132,7 @@ def risks(found: Recording) -> Iterator[Risk]:
         )
 
     for line in found.unfollowed:
-        text = f"Not ported, as it needs the model's results: `{line.text}` ({line.file})."
+        text = f"Not ported, as it needs or changes the model: `{line.text}` ({line.file})."
         yield risk(
             "config", text, "Do without it, or repeat it in the plugin's `schedule`.", is_high=True
         )

@@ -4,7 +4,8 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 # pyright: reportUnknownArgumentType=false
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, override
@@ -27,6 +28,21 @@ from .comparison import SHARDING, Comparison, whole
 _ROUNDING = 2 * torch.finfo(torch.float32).eps
 
 
+@dataclass
+class _Drawn:
+    """A step's batches. Taking one passes on the random state in which the model got it."""
+
+    taped: Taped
+    note: Callable[[Tensor], None]
+
+    def __len__(self) -> int:
+        return len(self.taped.batches)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        self.note(self.taped.random[index])
+        return self.taped.batches[index]
+
+
 class Replayed(Fsdp2Learner):
     """Compares each step's loss and gradients, and then its update from the script's gradients.
 
@@ -36,7 +52,7 @@ class Replayed(Fsdp2Learner):
     def __init__(self, tape: Path, job: Job, objective: Objective[Any], steps_done: int) -> None:
         self._tape = lru_cache(3)(partial(Taped.read, tape))
         self._random: Tensor | None = None
-        Script.batch = lambda _, step, index: self._batch(step, index)  # pyright: ignore[reportAttributeAccessIssue]
+        Script.batches = lambda _, step: _Drawn(self._tape(step), self._note_randomness)  # pyright: ignore[reportAttributeAccessIssue]
         with blaming(ModelFault, "sharding the model", SHARDING):
             super().__init__(job, objective, steps_done)
         self.model.register_forward_pre_hook(self._replay_randomness)
@@ -50,9 +66,8 @@ class Replayed(Fsdp2Learner):
                 "Have the script draw them from the global generator of torch, numpy or Python.",
             )
 
-    def _batch(self, step: int, index: int) -> dict[str, Tensor]:
-        self._random = self._tape(step).random[index]
-        return self._tape(step).batches[index]
+    def _note_randomness(self, state: Tensor) -> None:
+        self._random = state
 
     def _replay_randomness(self, *_: object) -> None:
         if self._random is not None:

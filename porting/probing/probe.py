@@ -68,7 +68,10 @@ def probe(spec: Spec) -> Probe:
     loss = losses.check_loss(loss_of(first), code)
     with blaming(ModelFault, "the backward pass", "Fix the source."):
         loss.backward()  # pyright: ignore[reportUnknownMemberType]
-    _check_uses_labels(forward, matched, spec, first, loss_of, has_own_labels=bool(for_loss))
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    _check_uses_labels(
+        forward, matched, spec, first, loss_of, weights, has_own_labels=bool(for_loss)
+    )
     _log.info("loss: %s is %.4f", code, loss.item())
     for group in opened.groups:
         fields_of(group)
@@ -123,6 +126,7 @@ def _check_uses_labels(
     spec: Spec,
     fields: Fields,
     loss_of: Callable[[Fields], Tensor],
+    weights: Sequence[Tensor],
     *,
     has_own_labels: bool,
 ) -> None:
@@ -140,11 +144,18 @@ def _check_uses_labels(
     for name in (n for n in fields if n in matching.LABELS and isinstance(fields[n], Tensor)):
         labels, state = fields[name], torch.get_rng_state()
         others = labels.flatten().roll(1).view(labels.shape)
-        with torch.no_grad():
-            own = loss_of(fields)
-            torch.set_rng_state(state)
-            if not others.equal(labels) and own.equal(loss_of({**fields, name: others})):
+        own = _loss_and_gradients(loss_of(fields), weights)
+        torch.set_rng_state(state)
+        if not others.equal(labels):
+            changed = _loss_and_gradients(loss_of({**fields, name: others}), weights)
+            if all(map(torch.equal, own, changed)):
                 raise ModelFault(f"the loss is the same whatever {name} holds", remedy)
+
+
+def _loss_and_gradients(loss: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    # A head of zeros gives every label the same loss.
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    return [loss, *(gradient.abs().sum() for gradient in gradients)]
 
 
 def _watch_blocks(model: nn.Module, hint: Sequence[str] | None) -> Callable[[], list[str]]:

@@ -26,7 +26,8 @@ from ...common.text import size
 from ...training.command import Command
 from ...training.data.seeding import seed_all
 from ...training.faults import TRAIL, ConfigFault, described, print_traceback
-from ...training.plugins.scripts.stage import Stage, scratch_copy
+from ...training.plugins.scripts.overlay import scratch_copy, scratch_of
+from ...training.plugins.scripts.stage import Stage
 from ...validation.port_record import Line, OptimizerFacts, Recording
 from ..gates.batches import same
 from ..probing.losses import shown
@@ -71,14 +72,14 @@ def record(spec: Spec, folder: Path) -> Recording:
     Thread(target=_bound_memory, args=[spec.acceptance.memory], daemon=True).start()
     TRAIL.debug("config: `%s`", text)
     try:
-        with stage.surroundings(), without_dropout() as dropped:
+        with stage.surroundings(), without_dropout(recorder.note_dropout) as dropped:
             seed_all(0)
             _run(stage, recorder, text)
             return _Facts(recorder, spec, root, folder).recording(has_dropout=bool(dropped))
     except Underivable as reason:
         raise ConfigFault(f"`{text}` cannot be followed: {reason}", _BY_ENTRY_POINTS) from reason
     finally:
-        shutil.rmtree(root.parent, ignore_errors=True)
+        shutil.rmtree(scratch_of(root), ignore_errors=True)
 
 
 def _run(stage: Stage, recorder: Recorder, command: str) -> None:
@@ -135,7 +136,11 @@ class _Facts:
         )
         average, decay = self._average()
         batches = self._complete_tape(trace, average)
+        tapes = (Taped.read(self._folder, n + 1) for n in range(len(self._steps)))
+        skips_unused = all(g.any() for taped in tapes for g in taped.gradients.values())
         learning = {name for step in self._steps for name in step.gradients}
+        unused, modes = self._recorder.trainable - learning, self._recorder.modes
+        learning |= unused if skips_unused else set[str]()
         groups = [[g for part in step.groups for g in part] for step in self._steps]
         varying = {
             k
@@ -172,6 +177,13 @@ class _Facts:
             carried=[*trace.carried],
             count=self._count(trace, batches) if trace.lines else None,
             has_dropout=has_dropout,
+            modes={
+                name: mode
+                for name, mode in modes.items()
+                if mode != (modes[name.rpartition(".")[0]] if name else True)
+            },
+            skips_unused=skips_unused,
+            untrained=sorted(unused - learning),
             batches_differ=not all(
                 same(batches[0], other) for other in batches[:: len(first.passes)]
             ),

@@ -5,9 +5,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -36,25 +37,39 @@ class Enough(BaseException):
 
 
 @contextmanager
-def without_dropout() -> Generator[list[bool]]:
-    """Turn torch's dropouts off. Yield a list that is filled once one would have dropped."""
+def without_dropout(
+    noting: Callable[[str, Tensor, float], Tensor] | None = None,
+) -> Generator[list[bool]]:
+    """Turn torch's dropouts off. Yield a list that is filled once one would have dropped.
+
+    `noting` gets each such one's name, input and rate, and returns what stands for its result.
+    """
     used, attend = list[bool](), functional.scaled_dot_product_attention
 
-    def kept(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:  # noqa: A002
+    def kept(
+        name: str,
+        input: Tensor,  # noqa: A002
+        p: float = 0.5,
+        training: bool = True,
+        inplace: bool = False,
+    ) -> Tensor:
         used[:] = used or [True] * bool(p and training)
-        return input
+        return noting(name, input, p) if noting and p and training else input
 
     def attending(*arguments: Any, **options: Any) -> Tensor:
         rate = arguments[4] if len(arguments) > 4 else options.pop("dropout_p", 0)
-        kept(arguments[0] if arguments else options["query"], rate)
+        used[:] = used or [True] * bool(rate)
         return attend(*arguments[:4], *[0.0] * (len(arguments) > 4), *arguments[5:], **options)
 
     def recurrent(module: nn.Module, arguments: Any) -> None:
         if isinstance(module, nn.RNNBase):
             used[:], module.dropout = used or [True] * bool(module.dropout), 0.0
 
-    changes = dict.fromkeys(_DROPOUTS, kept) | {"scaled_dot_product_attention": attending}
-    with patch.multiple(functional, **changes), register_module_forward_pre_hook(recurrent):
+    changes = {name: partial(kept, name) for name in _DROPOUTS}
+    with (
+        patch.multiple(functional, **changes, scaled_dot_product_attention=attending),
+        register_module_forward_pre_hook(recurrent),
+    ):
         yield used
 
 
@@ -85,6 +100,7 @@ class Recorder(TorchFunctionMode):
 
     Attributes:
         model: What is trained, and `way` the script's expression for it.
+        trainable: Its weights that are not frozen, and `modes` whether each module is training.
         steps: Those that are complete.
         optimizers: All that the script has made.
         calls: In how many passes each class of module was called by all its instances.
@@ -99,6 +115,7 @@ class Recorder(TorchFunctionMode):
         self._entry: tuple[list[Frame], Tensor] | None = None
         self._weights: dict[str, Tensor] = {}
         self.model: nn.Module | None = None
+        self.trainable, self.modes = set[str](), dict[str, bool]()
         self.way, self.steps, self.optimizers = "", list[Step](), list[Optimizer]()
         self.calls, self.copies = Counter[nn.Module](), list[dict[str, dict[str, Tensor]]]()
 
@@ -141,6 +158,14 @@ class Recorder(TorchFunctionMode):
         elif torch.is_grad_enabled() or self._calls:
             self._graph.add(func, args, options, result)
         return result
+
+    def note_dropout(self, name: str, tensor: Tensor, rate: float) -> Tensor:
+        """Keep one that lies outside the model in the trace."""
+        if self._depth:
+            return tensor
+        same = tensor.view_as(tensor)
+        self._graph.add(f"torch.nn.functional.{name}", (tensor, rate, True), {}, same)
+        return same
 
     def _is_weight(self, tensor: Any) -> bool:
         if (
@@ -194,6 +219,8 @@ class Recorder(TorchFunctionMode):
         if self.model is None:
             self.way, self.model = _model_of([call.function for call in calls], frames[-1])
             self._keep_weights(Taped({}), 0, frames[-1])
+            self.trainable = {n for n, p in self.model.named_parameters() if p.requires_grad}
+            self.modes = {name: part.training for name, part in self.model.named_modules()}
         self.close_step(now[len(frames) - 1])
         try:
             trace = Writer(self.model, calls, frames[-1].variables).trace(self._graph.value(loss))

@@ -15,22 +15,35 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset, Sampler
 
-from ...training.plugins.scripts.skeleton import DECLARATIONS, Lines, bodies, digest_of
+from ...training.plugins.scripts.skeleton import (
+    DECLARATIONS,
+    Lines,
+    bodies,
+    digest_of,
+    number_of,
+    parsed,
+)
 from .tracing import Underivable
 from .variables import Frame
 
 _LOOPS = (ast.For, ast.While)
 _OF_DATA = re.compile("shuffle|seed|set_epoch")
+_OF_RATES = re.compile("step|update|lr|rate|sched|anneal|decay")
+#: Changes to the weights' training that the recorded steps may not show.
+_MEDDLES = re.compile(
+    r"requires_grad(_\(| = )|add_param_group|load_state_dict|grad_value|norm_type"
+)
 _HARMLESS = ("parameters", "named_parameters", "train", "eval", "to")
 
 
 @cache
 def _tree(file: Path) -> ast.Module:
-    return ast.parse(file.read_bytes())
+    return parsed(file.read_bytes())
 
 
 def nesting(frame: Frame) -> list[ast.stmt]:
@@ -40,7 +53,8 @@ def nesting(frame: Frame) -> list[ast.stmt]:
     while inner := [
         s for b in bodies(holder) for s in b if s.lineno <= frame.line <= (s.end_lineno or 0)
     ]:
-        holder = inner[-1]
+        begun = [s for s in inner if (s.lineno, s.col_offset) <= (frame.line, frame.column)]
+        holder = (begun or inner)[-1]
         found = [holder] if isinstance(holder, DECLARATIONS) else [*found, holder]
     return found
 
@@ -179,19 +193,22 @@ class Slicer:
                     for r, f in zip(self._regions, self._frames, strict=True)
                     if f.file == file
                 ],
-                sorted({s.node.lineno for s in kept if s.frame.file == file}),
-                [s.node.lineno for s in self._path[:-1] if s.frame.file == file],
-                self._path[-1].node.lineno if self._frames[-1].file == file else None,
-                replaced.lineno if replaced and stepping.frame.file == file else None,
+                sorted({number_of(s.node) for s in kept if s.frame.file == file}),
+                [number_of(s.node) for s in self._path[:-1] if s.frame.file == file],
+                number_of(self._path[-1].node) if self._frames[-1].file == file else None,
+                number_of(replaced) if replaced and stepping.frame.file == file else None,
             )
             for file in dict.fromkeys(frame.file for frame in self._frames)
         }
         telling = (
             s
             for s in skipped
-            if not isinstance(s.node, ast.Return) and not _overlap(_assigned(s.node), self._tainted)
+            if not isinstance(s.node, ast.Return)
+            and not _overlap(_assigned(s.node), self._tainted)
+            and not self._runs_model(s.node, s.frame.variables, 2)
         )
-        return files, sorted((s.frame.file, s.node.lineno) for s in telling)
+        idle = (s for s in self._all if _MEDDLES.search(ast.unparse(s.node)))
+        return files, sorted({(s.frame.file, s.node.lineno) for s in (*telling, *idle)})
 
     def _replaced(self, stepping: _Statement, *, by_hand: bool) -> ast.stmt | None:
         """Return the statement of an update that cannot run without the model's results."""
@@ -221,8 +238,26 @@ class Slicer:
             return name.endswith(".step")
         if isinstance(owner, list | dict):
             return _overlap([name], needed)
+        if self._may_change(node.value, frame, needed):
+            return True
         code = self._code_of(callee)
         return bool(code and re.search(r"\['lr'\] [-+*/]?= ", ast.unparse(code)))
+
+    def _may_change(self, call: ast.Call, frame: Frame, needed: Collection[str]) -> bool:
+        """Tell whether a call, whose result is dropped, works on a batch, a dataset or a rate."""
+        name, callee = ast.unparse(call.func).rpartition(".")[2], _looked_up(call.func, frame)
+        owner, is_own = getattr(callee, "__self__", None), bool(self._code_of(callee))
+        nodes = [*call.args, *(keyword.value for keyword in call.keywords)]
+        given = [_looked_up(node, frame) for node in nodes]
+        held = [*getattr(owner, "__dict__", {}).values(), *(given if is_own else ())]
+        if _OF_RATES.search(name) and any(isinstance(value, Optimizer) for value in held):
+            return True
+        if isinstance(owner, Tensor):
+            return name.endswith("_") and _overlap(names_in(call.func), needed)
+        return isinstance(owner, Dataset | Sampler) or any(
+            is_own and isinstance(value, Tensor | dict) and _overlap(names_in(node), needed)
+            for node, value in zip(nodes, given, strict=True)
+        )
 
     def _is_tainted(self, node: ast.AST, frame: Frame) -> bool:
         return _overlap(names_in(node), self._tainted) or self._runs_model(node, frame.variables, 2)

@@ -251,7 +251,9 @@ class Writer:
             *map(self._text, node.arguments),
             *(f"{k}={self._text(v)}" for k, v in options.items()),
         ]
-        if id(function) in self._parts:
+        if isinstance(function, str):
+            name = function
+        elif id(function) in self._parts:
             name = self._part(self._parts[id(function)])
         elif id(function) in self._modules:
             name = f"SCRIPT[{self._modules[id(function)]!r}]"

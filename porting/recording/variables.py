@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, cast
@@ -19,6 +20,7 @@ class Frame(NamedTuple):
     file: Path
     line: int
     variables: dict[str, Any]
+    column: int
 
 
 def frames_in(root: Path) -> list[Frame]:
@@ -29,7 +31,8 @@ def frames_in(root: Path) -> list[Frame]:
         if file.is_relative_to(root) and file.suffix == ".py":
             # Its locals come first, so that their names are preferred.
             own = dict(frame.f_locals)
-            found.append(Frame(frame, file, frame.f_lineno, own | frame.f_globals | own))
+            column = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))[2] or 0
+            found.append(Frame(frame, file, frame.f_lineno, own | frame.f_globals | own, column))
         frame = frame.f_back
     return found[::-1]
 

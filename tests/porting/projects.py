@@ -10,13 +10,18 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import yaml
 
 from commands import megaferry
+from megaferry.porting.gates.checks import _check_kept_lines
 from megaferry.porting.generating import rendering
 from megaferry.porting.probing.probe import probe
+from megaferry.porting.recording.deriving import record
 from megaferry.tasks.preflight.porting import GATES, preflight_port
 from megaferry.tasks.preflight.request import Request
+from megaferry.training.faults import Fault
+from megaferry.training.plugins import Lines, Script
 from megaferry.validation.evidence import Evidence
 from megaferry.validation.reports.deliverables import write_deliverables
 
@@ -111,3 +116,22 @@ def run_command(command, *more):
     program, *words = shlex.split(command)
     assert program == "megaferry"
     return megaferry(*words, *more)
+
+
+def refusal(spec, folder):
+    with pytest.raises(Fault) as caught:
+        record(spec, folder)
+    return f"{caught.value.cause} {caught.value.remedy}"
+
+
+def recorded(spec, folder):
+    found = record(spec, folder)
+    loop = {file: Lines(**lines) for file, lines in found.loop.items()}
+    command = spec.source_entrypoints.command
+    own = Script(spec.source_repo_path, command, loop, found.fields, found.accumulation)
+    try:
+        _check_kept_lines(own, 5)
+    except Fault as fault:
+        return fault.cause
+    steps = [(len(own.batches(n)), own.schedule(n, "lr")[0]["lr"]) for n in range(1, 10)]
+    return found, steps

@@ -7,11 +7,9 @@ import sys
 
 import pytest
 import torch
-from projects import forked
+from projects import forked, recorded, refusal
 
 from commands import megaferry
-from megaferry.porting.recording.deriving import record
-from megaferry.training.faults import Fault
 
 TRAIN = "source/train.py"
 TERM = "loss = loss + 1e-3 * logits.logsumexp(-1).square().mean()"
@@ -73,6 +71,24 @@ class Trainer:
             print(self.step(x, y))
 
 Trainer().run()
+""",
+    "an idle weight, a part in eval mode, and statements on one line": """
+net = nn.ModuleDict({"used": nn.Linear(2, 1), "late": nn.Linear(2, 1), "norm": nn.BatchNorm1d(3)})
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = net
+    def forward(self, x):
+        x = self.parts["norm"](x)
+        return self.parts["used"](x) + (self.parts["late"](x) if x.sum() > 0 else 0)
+
+model = Net()
+net["norm"].eval()
+optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+for n, (x, y) in enumerate(pairs()):
+    x.add_(5 if n % 2 else -5)
+    loss = (model(x) - y).square().mean()
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
 """,
     "two modules, a teacher, and two optimizers": """
 encoder, decoder, teacher = nn.Linear(2, 4), nn.Linear(4, 1), nn.Linear(2, 1)
@@ -172,19 +188,13 @@ def test_what_the_script_does_to_its_weights_besides_is_a_failed_case(script):
 
 @pytest.mark.slow
 def test_a_loss_that_cannot_be_written_is_left_to_the_user_and_then_proven(script):
-    long = "for _ in range(90):\n            loss = loss * 1.001"
+    long = "for _ in range(90):\n            loss = loss * 1.0"
     script.edit(TRAIN, TERM, long)
     assert script.port().verdict == "failed"
     own = "torch.nn.functional.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten())"
-    script.edit("model", "loss = None", f"loss = {own} * 1.001**90 / 2")
+    script.edit("model", "loss = None", f"loss = {own} / 2")
     evidence = script.port()
     assert evidence.verdict == "passed", evidence.failed_cases
-
-
-def refusal(spec, folder):
-    with pytest.raises(Fault) as caught:
-        record(spec, folder)
-    return f"{caught.value.cause} {caught.value.remedy}"
 
 
 @pytest.mark.parametrize(
@@ -218,3 +228,70 @@ class Masked(TinyLM):
     evidence = text.port()
     assert evidence.verdict == "failed"
     assert "goes to attention_mask" in symptoms(evidence)
+
+
+LOOP = """
+data = [(torch.rand(4, 2) * 255, torch.randn(4, 1)) for _ in range(7)]
+net, drop = nn.Linear(2, 1), nn.Dropout(0.5)
+optimizer = torch.optim.Adam(net.parameters(), 0.1)
+{before}
+for epoch in range(3):
+    for n, (x, y) in enumerate(data):
+        {each}
+        nn.functional.mse_loss(drop(net(x)), y).backward()
+        if {ends}:
+            optimizer.step()
+            optimizer.zero_grad()
+    {after}
+"""
+
+
+def looped(project, before="", each="pass", ends="True", after="pass"):
+    project.file(TRAIN).write_text(
+        START + LOOP.format(before=before, each=each, ends=ends, after=after)
+    )
+    (folder := project.file("build/report")).mkdir()
+    return forked(recorded, project.job().subject.spec, folder)
+
+
+def test_a_line_that_changes_a_batch_unseen_is_caught(script):
+    found = looped(script, each="torch.div(x, 255, out=x)")
+    assert found == "at step 1 the whole loop has other batches"
+
+
+def test_dropout_outside_the_model_and_a_scheduler_of_any_class_are_kept(script):
+    before = """
+class Tenth:
+    def __init__(self): self.optimizer = optimizer
+    def step(self): self.optimizer.param_groups[0].update(lr=0.01)
+schedule = Tenth()"""
+    found, steps = looped(script, before, "x.div_(255)", after="schedule.step()")
+    assert any("dropout(output, 0.5, True)" in line for line in found.forward)
+    assert [rate for _, rate in steps] == [0.1] * 7 + [0.01] * 2
+
+
+def test_a_step_ends_with_the_scripts_and_a_later_unfreezing_is_named(script):
+    script.say(acceptance={"steps": 3})
+    found, steps = looped(script, ends="n % 2 or n == 6", after="net.requires_grad_(True)")
+    assert [count for count, _ in steps] == [2, 2, 2, 1] * 2 + [2]
+    assert [line.text for line in found.unfollowed] == ["net.requires_grad_(True)"]
+
+
+def test_what_a_script_writes_in_and_around_its_folder_stays_in_the_copy(script):
+    for name in ("source/large.pt", "build/old.pt", "build/log.txt"):
+        script.file(name).write_bytes(bytes(17 << 20 if "large" in name else 5))
+    before = """
+import os, signal
+signal.signal(signal.SIGTERM, print)
+assert open("../build/corpus.txt").read()
+open("../build/log.txt", "a").write("more")
+os.rename("../build/old.pt", "../build/older.pt")
+torch.save(obj=data, f="large.pt")
+torch.save(torch.load("large.pt"), "../build/cache.pt")
+data = torch.load("../build/cache.pt")"""
+    looped(script, before)
+    sizes = {
+        p.name: p.stat().st_size for p in script.folder.glob("*/*") if p.suffix in (".pt", ".txt")
+    }
+    assert sizes.keys() == {"large.pt", "old.pt", "log.txt", "corpus.txt"}
+    assert (sizes["large.pt"], sizes["log.txt"]) == (17 << 20, 5)

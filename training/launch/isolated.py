@@ -58,7 +58,13 @@ def isolated[T](
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env={**os.environ, **(environment or {}), PARENT_VARIABLE: str(os.getpid())},
+            # With other hashes, a vocabulary made from a set would differ from the ranks'.
+            env={
+                "PYTHONHASHSEED": "0",
+                **os.environ,
+                **(environment or {}),
+                PARENT_VARIABLE: str(os.getpid()),
+            },
             start_new_session=True,
         )
     try:

@@ -225,6 +225,7 @@ class Torchrun:
 
     def _variables(self, scratch: str) -> dict[str, str]:
         defaults = {
+            "PYTHONHASHSEED": "0",  # So that all ranks order a set alike.
             "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.ranks)),
             # On a CPU, faulting in each large tensor anew costs a fifth of a step.
             "THP_MEM_ALLOC_ENABLE": "1",

@@ -4,6 +4,7 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
 import inspect
+from copy import deepcopy
 from typing import Any, cast
 
 import torch
@@ -29,7 +30,9 @@ class Optimizer:
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters: list[nn.Parameter] = list(trained.values())
         # A model may have layers of these names.
-        self._is_own = inspect.ismethod(getattr(model, "optimizers", None))
+        self._is_own = all(
+            inspect.ismethod(getattr(model, name, None)) for name in ("optimizers", "schedule")
+        )
         self.parts: list[Any] = _own(model, profile) if self._is_own else [_adamw(trained, profile)]
         decay = getattr(model, "average", None)
         self._decay = decay if isinstance(decay, float) else None
@@ -68,12 +71,38 @@ class Optimizer:
         norm = get_total_norm(whole)
         for group in groups if self._clip else ():
             clip_grads_with_norm_(group, self._clip, norm)
+        unused = self._unused()
         for part in self.parts:
-            part.step()
+            _step_without(part, unused)
         self._model.zero_grad()
         for name, weight in plainly_named(self._model).items() if self._decay else ():
             self.averages[name].lerp_(weight.detach(), 1 - cast("float", self._decay))
         return float(norm)
+
+    def _unused(self) -> set[Tensor]:
+        """Return the weights whose gradient is zero on all ranks, if the model skips those."""
+        if getattr(self._model, "skips_unused", None) is not True:
+            return set()
+        gradients = (cast("Tensor", p.grad) for p in self._parameters)
+        used = torch.stack(
+            [(g.to_local() if isinstance(g, DTensor) else g).any() for g in gradients]
+        )
+        dist.all_reduce(counts := used.int())
+        return {p for p, count in zip(self._parameters, counts.tolist(), strict=True) if not count}
+
+
+@torch.no_grad()
+def _step_without(optimizer: Any, unused: set[Tensor]) -> None:
+    """Step as if some weights had no gradient. They get a state all the same, for checkpoints."""
+    held = (p for group in optimizer.param_groups for p in group["params"] if p in unused)
+    before = {p: (p.clone(), deepcopy(optimizer.state.get(p))) for p in held}
+    optimizer.step()
+    for weight, (values, state) in before.items():
+        weight.copy_(values)
+        if state:
+            optimizer.state[weight] = state
+        elif fresh := optimizer.state.get(weight):
+            fresh |= {k: v * 0 for k, v in fresh.items() if k == "step" or getattr(v, "ndim", 0)}
 
 
 def averages_of(model: nn.Module) -> dict[str, Tensor]:

@@ -9,8 +9,10 @@ Its set-up runs as it is. Its loop runs as a skeleton, in a thread that waits at
 import builtins
 import logging
 import random
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
@@ -22,11 +24,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...command import Command
+from ...command import SCRATCH, Command
 from ...data.seeding import seed_all
 from ...faults import ConfigFault, DataFault, blaming
-from .skeleton import HOOK, Lines, digest_of, skeleton
-from .stage import Stage, scratch_copy
+from .overlay import scratch_copy
+from .skeleton import ASIDE, HOOK, Lines, digest_of, skeleton
+from .stage import Stage
 
 _log = logging.getLogger(__name__)
 _AGAIN = "Run `megaferry port` again, after deleting any plugin that you have edited."
@@ -56,10 +59,11 @@ class _Run:
     def __init__(self, stage: Stage, seed: int) -> None:
         self._stage, self._seed, self._random = stage, seed, None
         self._reports, self._turns = SimpleQueue[Any](), SimpleQueue[None]()
+        self._is_aside = False
         self.optimizers: list[Optimizer] = []
         #: The script's variables, as they were at its last report.
         self.variables: dict[str, Any] = {}
-        Thread(target=self._main, name="script", daemon=True).start()
+        Thread(target=self._main, name=SCRATCH, daemon=True).start()
 
     def advance(self) -> str:
         """Run on to the next `batch`, `update` or `end`, and say which it is."""
@@ -73,6 +77,7 @@ class _Run:
             self._stage.surroundings(),
             patch.object(Optimizer, "__init__", noting),
             patch.object(builtins, HOOK, self._report, create=True),
+            patch.object(builtins, ASIDE, self._aside, create=True),
         ):
             _restore(self._random) if self._random else seed_all(self._seed)
             self._turns.put(None)
@@ -93,7 +98,18 @@ class _Run:
             self._reports.put(error)
         self._reports.put("end")
 
+    @contextmanager
+    def _aside(self) -> Generator[None]:
+        state, before, self._is_aside = _random_state(), self._is_aside, True
+        try:
+            yield
+        finally:
+            self._is_aside = before
+            _restore(state)
+
     def _report(self, event: str, *scopes: Mapping[str, Any]) -> None:
+        if self._is_aside:
+            return
         if event == "end":
             raise _Ended
         if event == "batch" and not torch.is_grad_enabled():  # The same loop also validates.
@@ -127,6 +143,7 @@ class Script:
     rate: str | None = None
     seed: int = 0
     _root: Path | None = field(default=None, init=False)
+    _is_whole: bool = field(default=False, init=False)
     _run: _Run | None = field(default=None, init=False)
     _first: dict[str, Any] = field(default_factory=dict[str, Any], init=False)
     _optimizers: list[Optimizer] = field(default_factory=list[Optimizer], init=False)
@@ -144,9 +161,24 @@ class Script:
         self["None"]
         return type(self._optimizers[index])
 
-    def batch(self, step: int, index: int) -> Fields:
-        """Return one of a step's batches. Steps count from 1."""
-        return self._step(step)[0][index]
+    def batches(self, step: int) -> list[Fields]:
+        """Return a step's, which are fewer if the script updates early. Steps count from 1."""
+        return self._step(step)[0]
+
+    def batches_of_whole(self, steps: int) -> list[list[Fields]]:
+        """Run all lines of the loop for some steps, and return their batches. Call this first.
+
+        Only the kept lines move the random generators, so that the batches can be compared.
+        """
+        whole, path = replace(self), [*sys.path]
+        whole._is_whole = True
+        found = [whole.batches(step + 1) for step in range(steps)]
+        for name, module in [*sys.modules.items()]:
+            places = [getattr(module, "__dict__", {}).get(key) for key in ("__file__", "__path__")]
+            if str(whole._root) in str(places):
+                del sys.modules[name]
+        sys.path[:] = path
+        return found
 
     def schedule(self, step: int, *names: str) -> Groups:
         """Return these settings of each group of its optimizers at a step."""
@@ -160,7 +192,9 @@ class Script:
             for file, lines in self.loop.items():
                 if digest_of(text := (root / file).read_bytes()) != lines.digest:
                     raise ConfigFault(f"{self.source / file} has changed since the port", _AGAIN)
-                (root / file).write_text(skeleton(text, lines), encoding="utf-8")
+                (root / file).write_text(
+                    skeleton(text, lines, whole=self._is_whole), encoding="utf-8"
+                )
             self._root = root
         self._run = _Run(Stage(self._root, Command.of(self.command)), self.seed)
         while (event := self._advance()) == "update":
@@ -221,6 +255,8 @@ class Script:
                     )
                 self._has_ended = True
                 self._start()
+            if updates:
+                break
         return batches, groups
 
 
@@ -263,7 +299,9 @@ class ScriptBatches:
     def __getitem__(self, index: int) -> Fields:
         step, place = divmod(index, self._shares * self.script.accumulation)
         share, number = divmod(place, self.script.accumulation)
-        whole = self.script.batch(step + 1, number)
+        if number >= len(batches := self.script.batches(step + 1)):
+            return batches[0] | {"share": torch.tensor(0.0)}
+        whole = batches[number]
         if not self.splits:
             return whole | {"share": torch.tensor(1 / self._shares)}
         rows = {name: tensor.tensor_split(self._shares)[share] for name, tensor in whole.items()}

@@ -4,10 +4,13 @@ import ast
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, cast
 
 #: The built-in name by which a skeleton reports.
 HOOK = "__megaferry__"
+#: That of a context in which nothing is reported, and nothing is drawn for good.
+ASIDE = "__megaferry_aside__"
 _BODIES = ("body", "orelse", "finalbody")
 #: Statements that are never taken out, and never looked into.
 DECLARATIONS = (
@@ -20,6 +23,8 @@ DECLARATIONS = (
 class Lines:
     """What runs of one file's part of the loop, by the lines on which statements begin.
 
+    After a semicolon, the statements of line 7 are 7.1, 7.2 and so on.
+
     Attributes:
         digest: Of the file, without which the numbers would mean nothing.
         within: The loop, or the functions that it calls, in which all other statements go.
@@ -31,10 +36,10 @@ class Lines:
 
     digest: str
     within: Sequence[int]
-    kept: Sequence[int] = ()
-    calls: Sequence[int] = ()
-    batch: int | None = None
-    update: int | None = None
+    kept: Sequence[float] = ()
+    calls: Sequence[float] = ()
+    batch: float | None = None
+    update: float | None = None
 
 
 def digest_of(text: bytes) -> str:
@@ -52,19 +57,32 @@ def bodies(statement: ast.AST) -> Iterator[list[ast.stmt]]:
         yield from filter(None, (getattr(holder, name, None) for name in _BODIES))
 
 
-def skeleton(text: bytes, lines: Lines) -> str:
-    """Return a file's code with the rest of the loop taken out."""
+def parsed(text: bytes) -> ast.Module:
+    """Parse a file, so that `number_of` knows its statements."""
     tree = ast.parse(text)
-    places = [
-        (body, s)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt | ast.Module)
-        for body in bodies(node)
-        for s in body
-    ]
-    for body, statement in places:
+    for body in _all_bodies(tree):
+        for line, statements in groupby(body, lambda statement: statement.lineno):
+            for place, statement in enumerate(statements):
+                vars(statement)["number"] = round(line + place / 10, 1) if place else line
+    return tree
+
+
+def number_of(statement: ast.stmt) -> float:
+    """Return what stands for it in `Lines`."""
+    return vars(statement)["number"]
+
+
+def _all_bodies(tree: ast.Module) -> list[list[ast.stmt]]:
+    holders = (node for node in ast.walk(tree) if isinstance(node, ast.stmt | ast.Module))
+    return [body for holder in holders for body in bodies(holder)]
+
+
+def skeleton(text: bytes, lines: Lines, *, whole: bool = False) -> str:
+    """Return a file's code with the rest of the loop taken out, or if `whole`, run aside."""
+    tree = parsed(text)
+    for body, statement in [(each, s) for each in _all_bodies(tree) for s in each]:
         if statement.lineno in lines.within and any(bodies(statement)):
-            _prune(statement, lines)
+            _prune(statement, lines, whole=whole)
             if not isinstance(statement, ast.FunctionDef):
                 body.insert(body.index(statement) + 1, _report("end"))
     return ast.unparse(tree)
@@ -74,28 +92,40 @@ def _report(event: str) -> ast.stmt:
     return ast.parse(f"{HOOK}({event!r}, globals(), locals())").body[0]
 
 
-def _prune(statement: ast.AST, lines: Lines) -> bool:
-    """Take out what is not wanted within a statement, and tell whether anything is left."""
-    is_wanted = False
+def _aside(statement: ast.stmt) -> ast.stmt:
+    context: Any = ast.parse(f"with {ASIDE}(): pass").body[0]
+    context.body = [statement]
+    return context
+
+
+def _prune(statement: ast.AST, lines: Lines, *, whole: bool) -> None:
     for body in bodies(statement):
-        left = [*filter(None, (_remains(inner, lines) for inner in body))]
-        is_wanted |= any(not isinstance(inner, DECLARATIONS) for inner in left)
+        left = [kept for inner in body for kept in _remains(inner, lines, whole=whole)]
         body[:] = left or [ast.Pass()]
-    return is_wanted
 
 
-def _remains(statement: ast.stmt, lines: Lines) -> ast.stmt | None:
-    line = statement.lineno
+def _is_wanted(statement: ast.stmt, lines: Lines) -> bool:
     if isinstance(statement, DECLARATIONS):
-        return statement
+        return False
+    if (line := number_of(statement)) == lines.update:
+        return True
+    inner = [each for body in bodies(statement) for each in body]
+    named = (lines.batch, *lines.calls, *lines.kept)
+    return any(_is_wanted(each, lines) for each in inner) if inner else line in named
+
+
+def _remains(statement: ast.stmt, lines: Lines, *, whole: bool) -> list[ast.stmt]:
+    line, aside = number_of(statement), [_aside(statement)] * whole
+    if not _is_wanted(statement, lines):
+        return [statement] if isinstance(statement, DECLARATIONS) else aside
     if line == lines.update:
-        return _report("update")
+        return [_report("update"), *aside]
     if any(bodies(statement)):
-        return statement if _prune(statement, lines) else None
-    if line == lines.batch:
-        return _report("batch")
-    if line in lines.calls:
-        return ast.Expr(cast("Any", statement).value)
-    if line in lines.kept:
-        return ast.Return() if isinstance(statement, ast.Return) else statement
-    return None
+        _prune(statement, lines, whole=whole)
+    elif line == lines.batch:
+        return [_report("batch"), *aside]
+    elif not whole and line in lines.calls:
+        return [ast.Expr(cast("Any", statement).value)]
+    elif not whole and isinstance(statement, ast.Return):
+        return [ast.Return()]
+    return [statement]

@@ -3,11 +3,10 @@
 # pyright: reportUnknownMemberType=false, reportUnknownLambdaType=false
 # pyright: reportUnknownArgumentType=false, reportPrivateUsage=false
 
-import atexit
+import inspect
 import os
-import shutil
+import signal
 import sys
-import tempfile
 from collections.abc import Generator
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
@@ -19,52 +18,10 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from ...command import Command
+from ...command import SCRATCH, Command
 
-_LARGEST_COPY = 16 << 20
-_WRITES = os.O_WRONLY | os.O_RDWR
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
 _QUIET = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "SWANLAB_MODE": "disabled"}
-
-
-def scratch_copy(source: Path, within: Path | None = None) -> Path:
-    """Copy a repository's small files. Its large ones, and its neighbours, are linked."""
-    above = Path(tempfile.mkdtemp(prefix="megaferry-script-", dir=within)).resolve()
-    atexit.register(shutil.rmtree, above, ignore_errors=True)
-
-    def copy(file: str, to: str) -> None:
-        if Path(file).stat().st_size > _LARGEST_COPY:
-            Path(to).symlink_to(file)
-        else:
-            shutil.copyfile(file, to)
-
-    def ignored(folder: str, names: list[str]) -> list[str]:
-        is_tooling = (".git", "__pycache__", "node_modules").__contains__
-        return [
-            n
-            for n in names
-            if is_tooling(n)
-            or Path(folder, n, "pyvenv.cfg").exists()
-            or not Path(folder, n).exists()
-        ]
-
-    root = shutil.copytree(source, above / source.name, ignore=ignored, copy_function=copy)
-    for folder, _, _ in root.walk():
-        folder.chmod(0o700)
-    for neighbour in source.parent.iterdir():
-        if neighbour != source and not above.is_relative_to(neighbour):
-            (above / neighbour.name).symlink_to(neighbour)
-
-    def before_writing(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not isinstance(arguments[0], int) and arguments[2] & _WRITES:
-            path = Path(os.fsdecode(arguments[0])).absolute()
-            if path.is_symlink() and path.parent.resolve().is_relative_to(above):
-                linked = path.resolve()
-                path.unlink()
-                shutil.copyfile(linked, path)
-
-    sys.addaudithook(before_writing)
-    return root
 
 
 class Stage:
@@ -96,10 +53,11 @@ class Stage:
             (dist, "is_initialized", lambda: False),
             (torch.cuda, "is_available", lambda: False),
             (torch, "compile", lambda model=None, **_: model or (lambda later: later)),
+            (signal, "signal", lambda *_: signal.SIG_DFL),  # Signals are the rank's to answer.
             (torch.autocast, "__init__", in_fp32),
             # These write past Python, and so through a link into the source.
-            (torch, "save", _unlinking(torch.save)),
-            (safetensors.torch, "save_file", _unlinking(safetensors.torch.save_file)),
+            (torch, "save", _announced(torch.save)),
+            (safetensors.torch, "save_file", _announced(safetensors.torch.save_file)),
         ]
         with ExitStack() as stack:
             stack.enter_context(chdir(self._folder))
@@ -113,14 +71,15 @@ class Stage:
             yield
 
 
-def _unlinking(save: Any) -> Any:
-    """Have a writer replace a link, and leave out a file that lies outside the scratch copy."""
+def _announced(save: Any) -> Any:
+    """Have a writer tell the audit hooks, and leave out a file that lies outside the copy."""
 
-    def saving(content: Any, file: Any, *arguments: Any, **options: Any) -> None:
+    def saving(*arguments: Any, **options: Any) -> None:
+        _, file, *_ = inspect.signature(save).bind(*arguments, **options).args
         if isinstance(file, str | Path):
-            if "megaferry-script-" not in str(Path(file).parent.resolve()):
+            if SCRATCH not in os.path.abspath(file):  # noqa: PTH100
                 return
-            Path(file).unlink(missing_ok=True)
-        save(content, file, *arguments, **options)
+            sys.audit("open", file, "w", os.O_WRONLY | os.O_TRUNC)
+        save(*arguments, **options)
 
     return saving
