@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -65,7 +65,9 @@ def without_dropout(
         if isinstance(module, nn.RNNBase):
             used[:], module.dropout = used or [True] * bool(module.dropout), 0.0
 
-    changes = {name: partial(kept, name) for name in _DROPOUTS}
+    changes = {
+        name: update_wrapper(partial(kept, name), getattr(functional, name)) for name in _DROPOUTS
+    }
     with (
         patch.multiple(functional, **changes, scaled_dot_product_attention=attending),
         register_module_forward_pre_hook(recurrent),

@@ -4,7 +4,9 @@
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
 import inspect
+from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -124,7 +126,14 @@ def _own(model: Any, profile: Profile) -> list[Any]:
             "Change them in the plugin, or in the script's command.",
         )
     with blaming(ModelFault, "making the plugin's optimizers", "Fix the plugin."):
-        return [*model.optimizers()]
+        parts = [*model.optimizers()]
+    for part in parts:  # torch's checkpoints pass a closure, which an optimizer may not take.
+        part.step = partial(_step, part.step)
+    return parts
+
+
+def _step(step: Callable[[], object], closure: None = None) -> None:
+    step()
 
 
 def _adamw(trained: dict[str, nn.Parameter], profile: Profile) -> torch.optim.AdamW:
