@@ -19,9 +19,8 @@ def inventory(spec: Spec, probe: Probe) -> Iterator[Entry]:
         "model": ["model_path", *hints.model.args],
         "dataset": ["dataset_path", *(["image_root"] if with_images else []), *hints.dataset.args],
     }
-    for (kind, entry), file in zip(
-        entries, (files["config"], files["model"], files["data"]), strict=True
-    ):
+    for kind, file in zip(needs, (files["config"], files["model"], files["data"]), strict=True):
+        entry = getattr(entries, kind)
         imported = imports_of(spec.source_repo_path / Named.of(entry).file)
         modules = [name for name in imported if name not in sys.stdlib_module_names]
         needed = [f"`{name}`" for name in needs[kind]] + [

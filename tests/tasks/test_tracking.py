@@ -55,7 +55,7 @@ def assert_logged_once(run_id):
     assert (run.info.status, run.data.tags["layout"]) == ("FINISHED", "tp2-dp4")
     counts = {m: len(store.client.get_metric_history(run_id, m)) for m in run.data.metrics}
     assert {m: n for m, n in counts.items() if n > 1} == dict.fromkeys(
-        ("loss", "tokens_per_s", "memory_bytes"), 2
+        ("loss", "tokens_per_s", "memory_bytes", "main/loss", "main/tokens_per_s"), 2
     )
     assert len(store.client.load_table(store.experiment, "tables/gates.json", [run_id])) == 2
     stages = store.search({"mlflow.parentRunId": run_id})
@@ -125,7 +125,7 @@ def test_the_steps_of_an_earlier_run_are_sent_in_batches(monkeypatch):
         with tracker.batching():
             for step in range(1, 1201):
                 tracker.log_step(step, {"loss": 1 / step, "lr": 0.1})
-        assert len(calls) == 3
+        assert len(calls) == 4
         assert len(tracker.store.history(tracker.tracking.run_id, "loss")) == 1200
 
 
@@ -175,4 +175,4 @@ def test_ctrl_c_within_a_write_lets_it_end_and_the_run_is_marked_as_killed():
         job()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     run = Store().client.get_run(trackers[0].tracking.run_id)
-    assert (run.info.status, run.data.metrics) == ("KILLED", {"loss": 3.0})
+    assert (run.info.status, run.data.metrics) == ("KILLED", {"loss": 3.0, "main/loss": 3.0})

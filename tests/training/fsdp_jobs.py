@@ -28,7 +28,7 @@ def _forget_optimizer(patch):
 
     def load(saver, step):
         sound(saver, step)
-        saver._optimizer.state.clear()
+        saver._optimizer.parts[0].state.clear()
 
     patch.setattr(saving.Saver, "load", load)
 
