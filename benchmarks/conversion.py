@@ -14,8 +14,8 @@ HERE = Path(__file__).parent
 MEGAFERRY = Path(sys.executable).with_name("megaferry")
 
 
-def measure(command: list[str | Path], output: Path) -> tuple[float, float]:
-    """Return a whole process's seconds, until its output is on the disk, and its peak MiB.
+def measure(command: list[str | Path], output: Path) -> tuple[float, float, float]:
+    """Return a process's seconds until its output is on the disk, its peak MiB and its CPU seconds.
 
     The last word of the command is its source, which every tool finds equally warm in the cache.
     """
@@ -31,7 +31,7 @@ def measure(command: list[str | Path], output: Path) -> tuple[float, float]:
             log.seek(0)
             sys.exit(f"{command} failed:\n{log.read().decode()[-3000:]}")
     subprocess.run(["sync", *output.rglob("*")], check=True)
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    return time.perf_counter() - started, usage.ru_maxrss / 1024, usage.ru_utime + usage.ru_stime
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="a Python that has Megatron-Bridge installed")
     options = parser.parse_args()
 
-    results: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    results: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         model, checkpoint = Path(name) / "model", Path(name) / "checkpoint"
         subprocess.run([sys.executable, HERE / "random_model.py", options.shape, model], check=True)
@@ -69,7 +69,7 @@ def main() -> None:
         "| --- " * 5 + "|",
     ]
     for tool, runs in results.items():
-        seconds, peaks = zip(*runs, strict=True)
+        seconds, peaks, _ = zip(*runs, strict=True)
         figures = f"{min(seconds):.2f} | {max(seconds):.2f} | {min(seconds) / best_cp:.2f}"
         lines.append(f"| {tool} | {figures} | {max(peaks):,.0f} |")
     sys.stdout.write("\n".join(lines) + "\n")

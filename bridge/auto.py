@@ -108,6 +108,11 @@ class AutoBridge:
             force: Replace it if it exists.
             model: This rank's chunks, from `to_megatron_model`. Every rank must then call this.
         """
+        if model is not None and self._options.quantize:
+            raise InputError(
+                "convert.quantize applies to the export of a checkpoint, not of a live model",
+                "Save without it, import that folder, and export the checkpoint with it.",
+            )
         if model is not None:
             from .model.saving import save_live
 

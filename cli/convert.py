@@ -72,10 +72,10 @@ def export_checkpoint(
         flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
         given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]
         options = _options(profiles or (), given)
-        if adapter and any(flags.values()):
+        if adapter and (any(flags.values()) or options.quantize):
             raise InputError(
                 "an adapter is one file, in the type that was trained",
-                "Leave out --dtype and --shard-size.",
+                "Leave out --dtype, --shard-size and convert.quantize.",
             )
         if adapter:
             conversion = _adapter_export(checkpoint, iteration, folder, like)

@@ -43,6 +43,9 @@ class Convert(Section):
         "Export casts to it, and `verify` expects that. `source`: each tensor's at the import.",
         Affects.EXPORT,
     )
+    quantize: Literal["fp8"] | None = setting(
+        None, "`export` writes the projections in FP8, with block scales.", Affects.EXPORT
+    )
 
 
 class Verify(Section):

@@ -25,8 +25,9 @@ from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
 from ..plan import Plan, View
 from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, TensorStore, main_dtype
-from ..vision.config import TEXT, TOWER
+from ..vision.config import QUANTIZATION, TEXT, TOWER
 from ..vision.plan import with_keys, with_tensors
+from .quantizing import Fp8Layout, Quantized, default_layout, layout_of
 from .recognizing import converted_files
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
 
@@ -42,11 +43,13 @@ class Target:
         config: Its config.
         assets: Its config and tokenizer files.
         names: Its tensors, where they are known.
+        fp8: How it was stored in FP8, if it was.
     """
 
     config: HFConfig
     assets: Mapping[str, bytes]
     names: Sequence[str] = ()
+    fp8: Fp8Layout | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,12 @@ def find_target(checkpoint: Checkpoint, like: str | Path | None, options: Conver
         target = Target(map_config(entries, options), {hub.CONFIG: config_bytes(entries)})
     else:
         raise InputError(f"{checkpoint.folder} holds weights, but no config", LIKE)
+
+    if origin and origin.quantization and origin.quantized:
+        target = replace(target, fp8=Fp8Layout(origin.quantization, origin.quantized))
+    elif like is not None and options.quantize:
+        source = preview_source(hub.locate(like), options)
+        target = replace(target, fp8=source and layout_of(source))
 
     model = target.config.architecture
     if stored and (differences := stored.over(model).differences(model)):
@@ -161,8 +170,9 @@ def plan_export(
     if not origin and not target.assets.keys() & hub.TOKENIZER_FILES:
         _log.warning("The export has no tokenizer. --like MODEL copies one from that model.")
     untouched = bool(origin and not origin.trained)
+    seen, scales = checkpoint.seen, checkpoint.scales() if options.quantize else None
     return lay_out_export(
-        store, plan, target, types, destination, options, checkpoint.seen, untouched=untouched
+        store, plan, target, types, destination, options, seen, untouched=untouched, scales=scales
     )
 
 
@@ -176,9 +186,14 @@ def lay_out_export(
     seen: Snapshot,
     *,
     untouched: bool = False,
+    scales: TensorStore | None = None,
 ) -> Conversion:
-    """Lay out a folder of these tensors, which had `types` at their import and come from `seen`."""
+    """Lay out a folder of these tensors, which come from `seen`.
+
+    At their import they had `types` and, if they came in FP8 and are untouched, `scales`.
+    """
     lossy: list[str] = []
+    fp8 = _fp8_layout(store, plan, target, is_kept=bool(scales)) if options.quantize else None
     if options.dtype == "source" and not types:
         raise InputError(
             "convert.dtype=source needs the types that the model had, which are not recorded",
@@ -190,22 +205,39 @@ def lay_out_export(
             if options.dtype == "source"
             else dict.fromkeys(store.tensors, PRECISIONS[options.dtype])
         )
-        store, lossy = _cast(store, plan, own)
+        quantized = fp8.weights if fp8 else {}
+        store, lossy = _cast(store, plan, {n: own[n] for n in own if n not in quantized})
     files = dict(target.assets)
     text = {move.source for move in plan.moves if move.target not in plan.tower_keys}
+    text -= fp8.weights.keys() if fp8 else set[str]()
     dtype = main_dtype({name: store.tensors[name] for name in text})
+    stated = entries = dict(target.config.entries)
     if options.dtype or not untouched:
         # transformers loads weights in the type that the config names.
-        entries = dict(target.config.entries)
         stated = _with_dtype(entries, dtype)
-        files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
-    shards, starts = _lay_out(store, options.shard_size)
+    if fp8:
+        stated = stated | {QUANTIZATION: fp8.config}
+        lossy += [] if scales else [f"{len(fp8.weights):,} weights are quantized to FP8"]
+    files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
+    shards, starts = _lay_out(Quantized(store, fp8, scales) if fp8 else store, options.shard_size)
     files |= starts
     job = hashlib.sha256(str(seen).encode() + b"".join(files.values())).hexdigest()
     staging = Staging(destination, job, partial(converted_files, rewritten=[*files]))
     before = {name: replace(store.tensors[name], dtype=types[name]) for name in text & types.keys()}
     warnings = widening(main_dtype(before), dtype) if before and not options.dtype else []
+    if fp8 and (block := fp8.config["weight_block_size"]) not in (None, [128, 128]) and not scales:
+        warnings.append(f"the FP8 blocks are {block[0]} x {block[1]}, and some engines need 128")
     return Conversion(staging, shards, files, lossy, seen, warnings)
+
+
+def _fp8_layout(store: Exported, plan: Plan, target: Target, *, is_kept: bool) -> Fp8Layout:
+    """Follow the source's layout. One scale for a tensor also needs its activations' scales."""
+    layout = target.fp8
+    if layout and (is_kept or layout.config["weight_block_size"]):
+        config = layout.config if is_kept else {**layout.config, "activation_scheme": "dynamic"}
+        if weights := {n: dtype for n, dtype in layout.weights.items() if n in store.tensors}:
+            return Fp8Layout(config, weights)
+    return default_layout(plan, target.config.plan(loaded=True))
 
 
 def widening(source: str, exported: str) -> list[str]:
@@ -244,7 +276,7 @@ def _cast(store: Exported, plan: Plan, types: Mapping[str, str]) -> tuple[Export
     return replace(store, tensors={**store.tensors, **cast}), steps
 
 
-def _lay_out(store: Exported, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
+def _lay_out(store: TensorStore, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
     """Return the shards, and each file's header with the index."""
     tensors = store.tensors
     total = sum(info.nbytes for info in tensors.values())

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from ..architecture import Architecture
 from ..boxes import Box, point, split, whole
 from ..formats import torch_dist, torch_file
 from ..formats.chunks import chunk_bytes, chunk_info
+from ..formats.quantized import Dequantized
 from ..formats.torch_dist import Chunks, Span
 from ..hf import hub
 from ..hf.source import Source, assets_of, open_source, preview_source
@@ -24,6 +25,7 @@ from ..megatron.arguments import FLAGS_FILE, launch_of
 from ..megatron.weights import EMBEDDING, extra_state_keys, stored_key, weights_of
 from ..plan import Plan
 from ..tensors import TensorStore, main_dtype
+from .quantizing import layout_of
 from .recognizing import RELEASE, TRACKER, converted_files
 from .shards import Conversion, Piece, Shard, batches, shard_bytes
 
@@ -46,6 +48,11 @@ def prepare_import(
         raise InputError(
             "convert.dtype applies to export; an import keeps each tensor's type",
             "Leave it out here. Megatron casts the weights when it loads them.",
+        )
+    if options.quantize:
+        raise InputError(
+            "convert.quantize applies to export; Megatron's weights are never quantized",
+            "Leave it out here. The import of an FP8 model keeps its scales for the export.",
         )
     location = hub.locate(model)
     resolved = destination.expanduser().resolve()
@@ -72,11 +79,17 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     files = weights.within(index_files(weights.chunks, model, 0, weights.prefix))
     files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
 
-    carried = _Folder(f"{RELEASE}/{record.CARRIED}")
-    if plan.carried:
-        shapes = {name: source.store.tensors[name].shape for name in plan.carried}
-        carried.add(source.store, ((name, whole(shape)) for name, shape in shapes.items()))
-        files |= carried.within(_listing(carried.chunks, {}, []))
+    shards, store = weights.shards, source.store
+    kept: dict[str, tuple[TensorStore, Collection[str]]] = {record.CARRIED: (store, plan.carried)}
+    if (fp8 := layout_of(source)) and isinstance(store, Dequantized):
+        scales = [name for name in store.stored.tensors if name not in store.tensors]
+        kept[record.SCALES] = store.stored, scales
+    for name, (held, keys) in kept.items():
+        if keys:
+            folder = _Folder(f"{RELEASE}/{name}")
+            folder.add(held, ((key, whole(held.tensors[key].shape)) for key in keys))
+            files |= folder.within(_listing(folder.chunks, {}, []))
+            shards += folder.shards
 
     assets = assets_of(source.location, source.config)
     origin = record.Record(
@@ -86,13 +99,14 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
         ignore_fields=options.ignore_fields,
         lossy_steps=source.lossy_steps,
         fused=(source.config.vision and source.config.fused) or None,
+        quantization=fp8 and fp8.config,
+        quantized=fp8 and fp8.weights,
     )
     files |= {f"{RELEASE}/{record.ASSETS}/{name}": content for name, content in assets.items()}
     files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
     files[TRACKER] = RELEASE.encode()
 
     job = hashlib.sha256(str(source.seen).encode() + b"".join(files.values())).hexdigest()
-    shards = weights.shards + carried.shards
     staging = Staging(destination, job, converted_files)
     return Conversion(staging, shards, files, source.lossy_steps, source.seen)
 

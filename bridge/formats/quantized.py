@@ -224,7 +224,7 @@ class Dequantized:
     """A store in which every quantized weight and its scales appear as one bf16 tensor."""
 
     def __init__(self, store: TensorStore, quantization: Quantization) -> None:
-        self._store, self._quantization = store, quantization
+        self.stored, self._quantization = store, quantization
         self.packed = quantization.find(store.tensors)
         problems = [
             f"{packed.scales} should have the shape {list(packed.scales_shape)}, but "
@@ -246,10 +246,10 @@ class Dequantized:
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
         if key not in self.packed:
-            self._store.read_into(key, box, out)
+            self.stored.read_into(key, box, out)
             return
         for part in split(box, BLOCK_BYTES):
-            unpacked = self._quantization.unpack(self._store, self.packed[key], part)
+            unpacked = self._quantization.unpack(self.stored, self.packed[key], part)
             if out.dtype == unpacked.dtype:
                 assign(bits(out)[locate(part, box)], bits(unpacked))
             else:

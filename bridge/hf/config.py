@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from ...common.errors import InputError, listed
 from ...profiles.settings import Convert
 from ..architecture import Architecture
-from ..components import WRAPPER
+from ..components import LANGUAGE, WRAPPER
 from ..families.coverage import Fate, is_inert, unmapped
 from ..families.family import Family
 from ..families.registry import family_of
@@ -22,6 +22,8 @@ from ..plan import Plan, build_plan
 from ..vision.config import QUANTIZATION, TEXT, Vision, is_wrapper, map_vision, text_model
 from ..vision.families import VISION_FAMILIES, vision_family_of
 from ..vision.plan import whole_plan
+
+_SKIPPED = "modules_to_not_convert"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class HFConfig:
         text_only: Whether it is the text model of a multimodal one.
         vision: How it takes images, if it does.
         fused: As for `build_plan`, where names do not tell the forms of experts apart.
+        quantization_config: The entry from which `quantization` was read.
     """
 
     entries: Mapping[str, Any]
@@ -49,6 +52,7 @@ class HFConfig:
     text_only: bool = False
     vision: Vision | None = None
     fused: Mapping[str, Sequence[int]] = field(default_factory=dict[str, Sequence[int]])
+    quantization_config: Mapping[str, Any] = field(default_factory=dict[str, Any])
 
     @property
     def prefix(self) -> str:
@@ -152,6 +156,9 @@ def map_config(entries: Mapping[str, Any], options: Convert) -> HFConfig:
             reason = "has experts for images, so no text model of transformers could hold it"
             fates.append(Fate(TEXT, "refused", reason))
         fates += [Fate(name, "ignored", WRAPPER.reason) for name in own]
+        if isinstance(skipped := text.quantization_config.get(_SKIPPED), list):
+            names = [LANGUAGE.own_name(str(n)) or n for n in cast("list[Any]", skipped)]
+            text = replace(text, quantization_config={**text.quantization_config, _SKIPPED: names})
         return replace(text, entries=_alone(text, options), fates=fates, text_only=True)
     if not vision:
         raise InputError(
@@ -169,15 +176,16 @@ def map_config(entries: Mapping[str, Any], options: Convert) -> HFConfig:
 def _map_text(family: Family, entries: Mapping[str, Any], options: Convert) -> HFConfig:
     fates: list[Fate] = []
     quantization = None
-    if entries.get(QUANTIZATION) is not None:
+    if (stated := entries.get(QUANTIZATION)) is not None:
         try:
-            quantization = quantization_of(entries[QUANTIZATION])
+            quantization = quantization_of(stated)
             fates.append(Fate(QUANTIZATION, "mapped", f"lossy: {quantization.description}"))
         except ValueError as error:
             fates.append(Fate(QUANTIZATION, "refused", str(error)))
         entries = _unquantized(entries)
     mapped = family.map_config(entries, options.ignore_fields)
-    return HFConfig(entries, entries, family, [*mapped.fates, *fates], mapped.model, quantization)
+    config = HFConfig(entries, entries, family, [*mapped.fates, *fates], mapped.model, quantization)
+    return replace(config, quantization_config=stated) if quantization else config
 
 
 def _alone(text: HFConfig, options: Convert) -> dict[str, Any]:

@@ -54,6 +54,12 @@ class Checkpoint:
         folder = self.folder / record.CARRIED
         return _read_tiled(folder).tensors if folder.exists() else {}
 
+    def scales(self) -> ChunkStore | None:
+        """Return the scales that its weights had in FP8, unless they have been trained since."""
+        if not (self.record and self.record.quantized) or self.record.trained:
+            return None
+        return ChunkStore(_read_tiled(self.folder / record.SCALES).tensors)
+
     def assets(self) -> dict[str, bytes]:
         """Return the config and tokenizer files that it carries."""
         folder = self.folder / record.ASSETS

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...common.checksums import is_intact, signed
 from ...common.errors import InputError
@@ -14,6 +15,8 @@ FOLDER = "megaferry"
 RECORD = f"{FOLDER}/record.json"
 ASSETS = f"{FOLDER}/hf"
 CARRIED = f"{FOLDER}/carried"
+#: The scales of a model that came in FP8.
+SCALES = f"{FOLDER}/scales"
 #: In an iteration that holds adapters alone: which checkpoint they adapt.
 BASE = f"{FOLDER}/base.json"
 FORMAT = 1
@@ -31,6 +34,8 @@ class Record:
         lossy_steps: What the import did that cannot be undone.
         trained: Whether the weights have changed since, so that the source's types no longer apply.
         fused: For a multimodal model, the shapes that tell how its files hold fused experts.
+        quantization: For a model that came in FP8, its `quantization_config`.
+        quantized: The type that each of its quantized weights had.
     """
 
     source: str
@@ -40,10 +45,12 @@ class Record:
     lossy_steps: Sequence[str] = ()
     trained: bool = False
     fused: Mapping[str, Sequence[int]] | None = None
+    quantization: Mapping[str, Any] | None = None
+    quantized: Mapping[str, str] | None = None
 
     def to_bytes(self) -> bytes:
         """Return the record as it is stored."""
-        stated = {name: value for name, value in asdict(self).items() if value is not None}
+        stated = {name: value for name, value in vars(self).items() if value is not None}
         return signed(json.dumps({"format": FORMAT, **stated}, indent=1))
 
     @classmethod

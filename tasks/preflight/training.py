@@ -177,6 +177,13 @@ def preflight_training(request: Request, *, launches: bool = True) -> TrainingJo
         EnvironmentFailure: The Hub cannot be reached.
     """
     profile, adapter = continued(request.profile())
+    if profile.convert.quantize:
+        raise InputError(
+            "convert.quantize applies to `megaferry export`; a run's own export is held to its "
+            "checkpoint, bit for bit",
+            "Run without it. Then: megaferry export RUN/trained DIR --set convert.quantize=fp8. "
+            "After FSDP2, import RUN/hf first, and export that checkpoint.",
+        )
     if launches and not _may_be_trained(profile, request.out):
         check_placement(profile)
     start = backend_of(profile).check(request.subject, profile)

@@ -31,6 +31,12 @@ def preflight_verification(
 ) -> VerificationJob:
     """Check the settings, the checkpoint's headers, the layout and the destination."""
     profile = request.profile()
+    if profile.convert.quantize:
+        raise InputError(
+            "convert.quantize applies to `megaferry export`; verify reads FP8 from a model's config",
+            "Leave it out. An export that was quantized anew differs from its checkpoint: verify "
+            "one without convert.quantize.",
+        )
     opened, location = (
         open_checkpoint(Path(checkpoint), iteration),
         hub.locate(request.subject or ""),
