@@ -16,7 +16,7 @@ _MODEL = {"model_type": "qwen3_moe", "num_hidden_layers": 60, "vocab_size": 1024
 _MODEL |= {"hidden_size": 64, "moe_intermediate_size": 32, "head_dim": 16}
 _MODEL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 _MAIN = "import sys; sys.path[:0] = sys.argv[1:2]; del sys.argv[1]; "
-_MAIN += "from megaferry.cli.app import app; app()"
+_MAIN += "from megaferry.cli import main; main()"
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
 - `architecture`: what a model computes, in layers of several `kinds`, and with `own_layers`
 - `components`: the parts of a model, and what becomes of each
 - `plan`: every block copy between its two forms, in `boxes` of `tensors`
+- `allocation`: keeping the headers of very many tensors cheap
 - `families`: each architecture's fields and rules, and the `naming` of one model's tensors
 - `vision`: what the multimodal families add to those
 - `hf`: the Hugging Face side

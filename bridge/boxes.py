@@ -1,7 +1,7 @@
 """Boxes: the parts of a tensor that are read and written, as one range per axis."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import product
 from math import lcm, prod
@@ -10,19 +10,28 @@ type Shape = tuple[int, ...]
 type Box = tuple[range, ...]
 
 
+# Equal boxes and axes are one object: a model may have 100,000 tensors of a few shapes.
+_axis = lru_cache(maxsize=1 << 14)(range)
+
+
+@lru_cache(maxsize=1024)
+def _whole(shape: Shape) -> Box:
+    return tuple(_axis(0, size) for size in shape)
+
+
 def whole(shape: Iterable[int]) -> Box:
     """Return the box that holds all of a tensor."""
-    return tuple(map(range, shape))
+    return _whole(tuple(shape))
 
 
 def at(offsets: Iterable[int], sizes: Iterable[int]) -> Box:
     """Return the box of these sizes whose first element lies at these offsets."""
-    return tuple(range(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+    return tuple([_axis(start, start + size) for start, size in zip(offsets, sizes, strict=True)])
 
 
 def point(index: Iterable[int]) -> Box:
     """Return the axes that pick one entry, such as a layer of a stacked tensor."""
-    return tuple(range(i, i + 1) for i in index)
+    return tuple([_axis(i, i + 1) for i in index])
 
 
 def shape_of(box: Box) -> Shape:
@@ -37,10 +46,13 @@ def volume(box: Box) -> int:
 
 def intersect(first: Box, second: Box) -> Box | None:
     """Return the elements that two boxes share, if there are any."""
+    if first == second:
+        return first if all(first) else None
     shared = tuple(map(_intersect_axis, first, second))
     return shared if all(shared) else None
 
 
+@lru_cache(maxsize=1 << 14)
 def _intersect_axis(a: range, b: range) -> range:
     start, stop = max(a.start, b.start), min(a.stop, b.stop)
     if a.step == b.step == 1:
@@ -52,10 +64,14 @@ def _intersect_axis(a: range, b: range) -> range:
 
 def locate(part: Box, within: Box) -> tuple[slice, ...]:
     """Return the slices that select `part` from an array that holds `within`."""
-    return tuple(
-        slice(outer.index(inner[0]), outer.index(inner[-1]) + 1, max(1, inner.step // outer.step))
-        for inner, outer in zip(part, within, strict=True)
-    )
+    assert len(part) == len(within)
+    return tuple(map(_locate_axis, part, within))
+
+
+@lru_cache(maxsize=1 << 14)
+def _locate_axis(inner: range, outer: range) -> slice:
+    step = max(1, inner.step // outer.step)
+    return slice(outer.index(inner[0]), outer.index(inner[-1]) + 1, step)
 
 
 def split(box: Box, most: int) -> Iterator[Box]:
@@ -81,7 +97,9 @@ def tiles(boxes: Iterable[Box], shape: Shape) -> bool:
     sums, and boxes tile the tensor if their sum is its polynomial. Comparing the two at one point
     of a 127-bit field takes linear time, for strided boxes too.
     """
-    total = 0
+    total, boxes = 0, [*boxes]
+    if boxes == [whole(shape)]:
+        return True
     for box in boxes:
         if len(box) != len(shape):
             return False
@@ -100,19 +118,25 @@ def _geometric_sum(indices: range, axis: int) -> int:
 class BoxIndex[T]:
     """Finds the items that overlap a box, without visiting other layers and experts."""
 
-    def __init__(self, items: Sequence[tuple[Box, T]]) -> None:
-        self._depth = min((_leading_points(box) for box, _ in items), default=0)
-        self._buckets: dict[Shape, list[tuple[Box, T]]] = defaultdict(list)
-        for box, item in items:
-            self._buckets[tuple(axis.start for axis in box[: self._depth])].append((box, item))
+    def __init__(self, items: Iterable[tuple[Box, T]]) -> None:
+        pairs = [*items]
+        self._depth = min(map(_leading_points, (box for box, _ in pairs)), default=0)
+        indexes = [tuple([axis.start for axis in box[: self._depth]]) for box, _ in pairs]
+        # Sorted lists take a third of the memory of a dictionary of lists.
+        order = sorted(range(len(pairs)), key=indexes.__getitem__)
+        self._indexes = [indexes[i] for i in order]
+        self._boxes, self._items = [pairs[i][0] for i in order], [pairs[i][1] for i in order]
 
     def overlapping(self, box: Box) -> Iterator[tuple[Box, T]]:
         """Yield each overlap with its item."""
         for index in product(*box[: self._depth]):
-            for held, item in self._buckets.get(index, ()):
-                if (shared := intersect(held, box)) is not None:
-                    yield shared, item
+            for i in range(bisect_left(self._indexes, index), bisect_right(self._indexes, index)):
+                if (shared := intersect(self._boxes[i], box)) is not None:
+                    yield shared, self._items[i]
 
 
 def _leading_points(box: Box) -> int:
-    return next((i for i, axis in enumerate(box) if len(axis) != 1), len(box))
+    for i, axis in enumerate(box):
+        if len(axis) != 1:
+            return i
+    return len(box)

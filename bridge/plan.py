@@ -4,18 +4,29 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
+from sys import intern
 from typing import NamedTuple
 
 import numpy as np
 
 from ..common.errors import InputError, listed
 from .architecture import Architecture
-from .boxes import Box, BoxIndex, Shape, locate, point, tiles
+from .boxes import Box, BoxIndex, Shape, intersect, locate, point, tiles
 from .components import Component, sort_into
 from .families.family import Family
 from .megatron.weights import Weight, weights_of
 from .naming import Naming
-from .tensors import WEIGHT_DTYPES, Array, TensorInfo, TensorStore
+from .tensors import (
+    BLOCK_BYTES,
+    TRANSPOSED_BLOCK_BYTES,
+    WEIGHT_DTYPES,
+    Array,
+    TensorInfo,
+    TensorStore,
+    shared_info,
+)
 
 #: The type of a weight to which one was added. In fp32, a small weight would not come back whole.
 SHIFTED = "float64"
@@ -35,10 +46,13 @@ class Move(NamedTuple):
 
     def reversed(self) -> "Move":
         """Return the copy that undoes this one."""
-        return Move(*self[2:4], *self[:2], self.rank, self.transposed, -self.shift)
+        source, source_box, target, target_box, rank, transposed, shift = self
+        return Move(target, target_box, source, source_box, rank, transposed, shift and -shift)
 
     def source_of(self, part: Box) -> Box:
         """Return the box of the source that a part of the target's box comes from."""
+        if part == self.target_box:
+            return self.source_box
         slices = locate(part, self.target_box)[-self.rank :][:: -1 if self.transposed else 1]
         moved = zip(self.source_box[-self.rank :], slices, strict=True)
         return (*self.source_box[: -self.rank], *(axis[wanted] for axis, wanted in moved))
@@ -55,8 +69,11 @@ class Moves:
 
     def into(self, key: str, box: Box) -> Iterator[tuple[Box, Move]]:
         """Yield each part of a box, with the move that fills it."""
+        if len(moves := self.by_target[key]) == 1:
+            shared = intersect(moves[0].target_box, box)
+            return iter(() if shared is None else [(shared, moves[0])])
         if key not in self._indexes:
-            self._indexes[key] = BoxIndex([(m.target_box, m) for m in self.by_target[key]])
+            self._indexes[key] = BoxIndex((move.target_box, move) for move in moves)
         return self._indexes[key].overlapping(box)
 
     def sources(self, key: str) -> list[str]:
@@ -113,9 +130,15 @@ class Plan:
         return {weight.alias: weight.key for weight in self.weights if weight.alias}
 
     @cached_property
-    def hf_shapes(self) -> dict[str, Shape]:
+    def hf_shapes(self) -> Mapping[str, Shape]:
         """The shape of each Hugging Face tensor that can be made from the Megatron model."""
-        return {**self.hf, **{copy: self.hf[original] for copy, original in self.tied.items()}}
+        copies = {copy: self.hf[original] for copy, original in self.tied.items()}
+        return {**self.hf, **copies} if copies else self.hf
+
+    @cached_property
+    def block_bytes(self) -> int:
+        """How much a writer should read at a time."""
+        return TRANSPOSED_BLOCK_BYTES if any(m.transposed for m in self.moves) else BLOCK_BYTES
 
     @cached_property
     def fp32_keys(self) -> set[str]:
@@ -156,13 +179,16 @@ class Plan:
 
     def gaps(self) -> list[str]:
         """Name the tensors of either side that the moves do not make up."""
-        sides = ((self.megatron, self.to_megatron), (self.hf, self.to_hf))
-        return [
-            f"{key} is not covered exactly once"
-            for shapes, moves in sides
-            for key, shape in shapes.items()
-            if not tiles((move.target_box for move in moves.by_target[key]), shape)
-        ]
+        sides = (
+            (self.megatron, attrgetter("target"), attrgetter("target_box")),
+            (self.hf, attrgetter("source"), attrgetter("source_box")),
+        )
+        gaps: list[str] = []
+        for shapes, key_of, box_of in sides:
+            grouped = groupby(sorted(self.moves, key=key_of), key_of)
+            tiled = {k for k, moves in grouped if tiles(map(box_of, moves), shapes[k])}
+            gaps += [f"{key} is not covered exactly once" for key in shapes if key not in tiled]
+        return gaps
 
     def mismatches(self, found: Mapping[str, TensorInfo]) -> dict[str, str]:
         """Say which Hugging Face tensors are missing, surplus or misshapen."""
@@ -191,7 +217,7 @@ class Plan:
         tensors: dict[str, TensorInfo] = {}
         for name, shape in self.hf_shapes.items():
             key = self.to_hf.by_target[name][0].source
-            tensors[name] = TensorInfo(
+            tensors[name] = shared_info(
                 "float32" if key in self.shifts else megatron[key].dtype, shape
             )
         return tensors
@@ -219,7 +245,7 @@ class View:
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
         for part, move in self.moves.into(key, box):
-            target = out[locate(part, box)][(0,) * (len(box) - move.rank)]
+            target = (out if part == box else out[locate(part, box)])[(0,) * (len(box) - move.rank)]
             target = target.T if move.transposed else target
             leading = (None,) * (len(move.source_box) - move.rank)
             wide = np.empty(target.shape, SHIFTED) if move.shift else target
@@ -256,12 +282,12 @@ def build_plan(
     for weight in weights:
         for part in naming.parts(weight):
             is_fused = bool(weight.experts) and "{expert}" not in part.name
+            how = (len(part.megatron_box), part.transposed, part.shift)
             for expert in weight.each_expert():
-                name = part.name.replace("{expert}", str((expert or 0) + part.first_expert))
+                name = intern(part.name.replace("{expert}", str((expert or 0) + part.first_expert)))
                 hf[name] = (weight.experts or 0, *part.shape) if is_fused else part.shape
                 source = point([expert or 0]) + part.box if is_fused else part.box
                 target = point(weight.index(expert)) + part.megatron_box
-                how = (len(part.megatron_box), part.transposed, part.shift)
                 moves.append(Move(name, source, weight.key, target, *how))
 
     tied: dict[str, str] = {}

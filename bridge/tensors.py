@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ type Array = NDArray[Any]
 
 #: The most that one worker holds of a tensor. It fits a core's cache between read and write.
 BLOCK_BYTES = 2 << 20
+#: The same for a transposition, each of whose blocks visits all the pages of its source.
+TRANSPOSED_BLOCK_BYTES = 16 << 20
 _STRIP = 128
 
 
@@ -65,6 +68,10 @@ class TensorInfo:
     def nbytes(self) -> int:
         """Bytes in all."""
         return prod(self.shape) * self.itemsize
+
+
+#: Makes equal headers one object, for models of very many tensors.
+shared_info = lru_cache(maxsize=1024)(TensorInfo)
 
 
 class TensorStore(Protocol):

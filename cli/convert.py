@@ -86,6 +86,7 @@ def export_checkpoint(
 
                 opened = with_base(opened, options)
             conversion = plan_export(opened, folder, options, like)
+            del opened  # Its headers are large where there are very many tensors.
         _run(conversion, "export", result, reporter, force=force, workers=options.workers)
 
 

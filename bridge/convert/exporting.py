@@ -1,11 +1,10 @@
 """Lay out an export: a Megatron checkpoint as a Hugging Face model."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from ...common.errors import InputError, listed
 from ...common.fingerprints import Snapshot
 from ...common.staging import Staging
 from ...profiles.settings import Convert
+from ..allocation import without_gc
 from ..boxes import Box, split, whole
 from ..formats import safetensors
-from ..formats.chunks import ChunkStore
+from ..formats.chunks import ChunkStore, chunk_bytes
 from ..formats.files import DamagedError, parse_json
 from ..hf import hub
 from ..hf.config import HFConfig, map_config
@@ -24,12 +24,20 @@ from ..hf.source import assets_of, config_bytes, preview_source, read_config
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
 from ..plan import Plan, View
-from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, TensorStore, main_dtype
+from ..tensors import (
+    PRECISIONS,
+    WEIGHT_DTYPES,
+    Array,
+    TensorInfo,
+    TensorStore,
+    main_dtype,
+    shared_info,
+)
 from ..vision.config import QUANTIZATION, TEXT, TOWER
 from ..vision.plan import with_keys, with_tensors
 from .quantizing import Fp8Layout, Quantized, default_layout, layout_of
 from .recognizing import converted_files
-from .shards import Conversion, Piece, Shard, batches, shard_bytes
+from .shards import Conversion, Piece, Shard, batches, job_of, shard_bytes
 
 _log = logging.getLogger(__name__)
 _PIECE_BYTES = 64 << 20
@@ -151,6 +159,7 @@ def as_hf(checkpoint: Checkpoint, plan: Plan, weights: ChunkStore) -> Exported:
     return Exported(View(weights, plan.to_hf, tensors), carried, tensors | carried.tensors)
 
 
+@without_gc()
 def plan_export(
     checkpoint: Checkpoint, destination: Path, options: Convert, like: str | Path | None = None
 ) -> Conversion:
@@ -221,13 +230,14 @@ def lay_out_export(
     files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
     shards, starts = _lay_out(Quantized(store, fp8, scales) if fp8 else store, options.shard_size)
     files |= starts
-    job = hashlib.sha256(str(seen).encode() + b"".join(files.values())).hexdigest()
-    staging = Staging(destination, job, partial(converted_files, rewritten=[*files]))
-    before = {name: replace(store.tensors[name], dtype=types[name]) for name in text & types.keys()}
+    staging = Staging(
+        destination, job_of(seen, files), partial(converted_files, rewritten=[*files])
+    )
+    before = {n: shared_info(types[n], store.tensors[n].shape) for n in text if n in types}
     warnings = widening(main_dtype(before), dtype) if before and not options.dtype else []
     if fp8 and (block := fp8.config["weight_block_size"]) not in (None, [128, 128]) and not scales:
         warnings.append(f"the FP8 blocks are {block[0]} x {block[1]}, and some engines need 128")
-    return Conversion(staging, shards, files, lossy, seen, warnings)
+    return Conversion(staging, shards, files, lossy, seen, warnings, plan.block_bytes)
 
 
 def _fp8_layout(store: Exported, plan: Plan, target: Target, *, is_kept: bool) -> Fp8Layout:
@@ -276,6 +286,12 @@ def _cast(store: Exported, plan: Plan, types: Mapping[str, str]) -> tuple[Export
     return replace(store, tensors={**store.tensors, **cast}), steps
 
 
+@lru_cache(maxsize=256)
+def _pieces(info: TensorInfo) -> list[tuple[Box, int]]:
+    boxes = split(whole(info.shape), _PIECE_BYTES // info.itemsize)
+    return [(box, chunk_bytes(info, box)) for box in boxes]
+
+
 def _lay_out(store: TensorStore, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
     """Return the shards, and each file's header with the index."""
     tensors = store.tensors
@@ -294,9 +310,9 @@ def _lay_out(store: TensorStore, file_bytes: int) -> tuple[list[Shard], dict[str
         pieces: list[Piece] = []
         position = len(files[file])
         for name in names:
-            for box in split(whole(tensors[name].shape), _PIECE_BYTES // tensors[name].itemsize):
+            for box, size in _pieces(tensors[name]):
                 pieces.append(Piece(store, name, box, position))
-                position += pieces[-1].nbytes
+                position += size
         grouped = batches(pieces, lambda piece: piece.nbytes, shard_bytes(total))
         shards += [Shard(file, batch) for batch in grouped]
     if len(groups) > 1:

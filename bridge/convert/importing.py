@@ -1,17 +1,16 @@
 """Lay out an import: a Hugging Face model as a Megatron `torch_dist` checkpoint."""
 
-import hashlib
 import logging
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from ...common.atomic import check_apart
 from ...common.errors import InputError
 from ...common.staging import Staging, check_destination, staging_folder
 from ...profiles.settings import Convert
+from ..allocation import without_gc
 from ..architecture import Architecture
 from ..boxes import Box, point, split, whole
 from ..formats import torch_dist, torch_file
@@ -24,10 +23,10 @@ from ..megatron import record, run_config
 from ..megatron.arguments import FLAGS_FILE, launch_of
 from ..megatron.weights import EMBEDDING, extra_state_keys, stored_key, weights_of
 from ..plan import Plan
-from ..tensors import TensorStore, main_dtype
+from ..tensors import TensorInfo, TensorStore, main_dtype
 from .quantizing import layout_of
 from .recognizing import RELEASE, TRACKER, converted_files
-from .shards import Conversion, Piece, Shard, batches, shard_bytes
+from .shards import Conversion, Piece, Shard, batches, job_of, shard_bytes
 
 _log = logging.getLogger(__name__)
 # Far below the 4 GiB of a plain zip. Megatron reads whole chunks, so small ones load leaner too.
@@ -67,6 +66,7 @@ def prepare_import(
     return plan_import(source, destination, options)
 
 
+@without_gc()
 def plan_import(source: Source, destination: Path, options: Convert) -> Conversion:
     """Check a model and lay out its checkpoint. Nothing is written yet."""
     destination = destination.expanduser().resolve()
@@ -77,6 +77,7 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     weights = _Folder(RELEASE, source.config.prefix)
     weights.add(view, _weight_chunks(plan))
     files = weights.within(index_files(weights.chunks, model, 0, weights.prefix))
+    weights.chunks.clear()
     files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
 
     shards, store = weights.shards, source.store
@@ -106,9 +107,8 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
     files[TRACKER] = RELEASE.encode()
 
-    job = hashlib.sha256(str(source.seen).encode() + b"".join(files.values())).hexdigest()
-    staging = Staging(destination, job, converted_files)
-    return Conversion(staging, shards, files, source.lossy_steps, source.seen)
+    staging = Staging(destination, job_of(source.seen, files), converted_files)
+    return Conversion(staging, shards, files, source.lossy_steps, source.seen, (), plan.block_bytes)
 
 
 def index_files(
@@ -151,6 +151,18 @@ def _weight_chunks(plan: Plan) -> Iterator[tuple[str, Box]]:
             yield weight.key, point(weight.index(expert)) + whole(weight.shape)
 
 
+@dataclass(frozen=True, slots=True)
+class _Frame:
+    """Gives the bytes around a chunk, from its checksum."""
+
+    key: str
+    box: Box
+    info: TensorInfo
+
+    def __call__(self, crc: int) -> tuple[bytes, bytes]:
+        return torch_file.frame(torch_dist.label(self.key, self.box), self.info, crc)
+
+
 @dataclass
 class _Folder:
     """Places chunks end to end in the files of one `torch_dist` folder."""
@@ -167,16 +179,16 @@ class _Folder:
             for key, box in boxes
             for part in split(box, CHUNK_BYTES // tensors[key].itemsize)
         ]
+        keys = {key: stored_key(key, self.prefix) for key in tensors}
         total = sum(chunk_bytes(tensors[key], box) for key, box in cut)
         for batch in batches(cut, lambda c: chunk_bytes(tensors[c[0]], c[1]), shard_bytes(total)):
             file, position = f"__0_{len(self.shards)}.distcp", 0
             pieces: list[Piece] = []
             for key, box in batch:
-                info, stored = chunk_info(tensors[key], box), stored_key(key, self.prefix)
-                frame = partial(torch_file.frame, torch_dist.label(stored, box), info)
-                head, tail = frame(0)
-                span = Span(file, position, len(head) + info.nbytes + len(tail))
-                pieces.append(Piece(store, key, box, position + len(head), frame))
+                info, stored = chunk_info(tensors[key], box), keys[key]
+                head, tail = torch_file.frame_lengths(torch_dist.label(stored, box), info)
+                span = Span(file, position, head + info.nbytes + tail)
+                pieces.append(Piece(store, key, box, position + head, _Frame(stored, box, info)))
                 self.chunks.setdefault(stored, (tensors[key], []))[1].append((box, span))
                 position += span.length
             self.shards.append(Shard(f"{self.name}/{file}", pieces))

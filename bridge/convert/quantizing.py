@@ -13,7 +13,7 @@ import numpy as np
 from ...common.errors import InputError
 from ..boxes import Box, locate, split, whole
 from ..formats.files import DamagedError
-from ..formats.quantized import BlockFP8, Dequantized, TensorFP8, quantization_of
+from ..formats.quantized import BlockFP8, Dequantized, TensorFP8, bands, quantization_of
 from ..hf.source import Source
 from ..plan import Plan
 from ..tensors import DTYPES, Array, TensorInfo, TensorStore, bits, read
@@ -131,14 +131,8 @@ class Quantized:
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
         if key in self.layout.weights:
-            values = read(self.store, key, box)
-            for part in split(box, min(_RUN, len(box[-2]) * len(box[-1]))):
-                scales = self._scales(key, part[:-2])
-                rows, columns = (np.arange(a.start, a.stop, a.step) for a in part[-2:])
-                scales = scales[rows // self._block[0]].take(columns // self._block[1], 1)
-                scaled = values[locate(part, box)].astype(np.float32)
-                np.divide(scaled, scales, out=scaled, where=scales != 0)
-                out[locate(part, box)] = _rounded(scaled, self.layout.weights[key])
+            for part in split(box, len(box[-2]) * len(box[-1])):
+                self._quantize(key, part, out[locate(part, box)][(0,) * (len(box) - 2)])
         elif key in self.store.tensors:
             self.store.read_into(key, box, out)
         elif self.kept:
@@ -147,6 +141,18 @@ class Quantized:
             for part in split(box, len(box[-2]) * len(box[-1])):
                 scales = self._scales(key.removesuffix(_SCALES), part[:-2])
                 out[locate(part, box)] = scales[locate(part[-2:], whole(scales.shape))]
+
+    def _quantize(self, key: str, box: Box, out: Array) -> None:
+        """Fill `out` with a part of one matrix."""
+        (rows, columns), (height, width) = box[-2:], self._block
+        values, scales = read(self.store, key, box).reshape(out.shape), self._scales(key, box[:-2])
+        column_blocks = np.arange(columns.start, columns.stop, columns.step) // width
+        for block, band in bands(rows, height, max(1, _RUN // len(columns))):
+            divisors = np.where(scales[block] == 0, np.float32(1), scales[block])[column_blocks]
+            for run in band:
+                scaled = values[run].astype(np.float32)
+                scaled /= divisors
+                out[run] = _rounded(scaled, self.layout.weights[key])
 
     def _scales(self, key: str, expert: Box) -> Array:
         """Return the grid of one matrix's scales."""
@@ -192,8 +198,9 @@ def _largest(dtype: str) -> np.float32:
 
 def _rounded(values: Array, dtype: str) -> Array:
     """Round fp32 to the nearest FP8, by a table of its upper half and whether the rest is zero."""
-    halves = values.view(np.uint16)
-    index = halves[..., 1::2] | (halves[..., ::2] != 0)
+    index = (bits(values) & 0xFFFF) + 0xFFFF
+    index |= bits(values)
+    index >>= 16
     return _rounding_table(dtype).take(index, mode="wrap").view(DTYPES[dtype].numpy)
 
 

@@ -1,11 +1,13 @@
 """Run a conversion: shards that any number of workers write in any order, and then publish."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from threading import Event
 from typing import NamedTuple
@@ -17,9 +19,9 @@ from ...common.checksums import Crc, crc32
 from ...common.errors import EnvironmentFailure
 from ...common.fingerprints import Snapshot
 from ...common.staging import Staging, check_destination
-from ..boxes import Box, shape_of
+from ..boxes import Box, shape_of, split, volume
 from ..formats.chunks import chunk_bytes
-from ..tensors import BLOCK_BYTES, DTYPES, TensorStore, blocks
+from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorStore
 
 #: Told of each further run of bytes that is done.
 type Progress = Callable[[int], None]
@@ -29,6 +31,8 @@ _LEAST_SHARD_BYTES = 128 << 20
 _MOST_SHARDS = 512
 # The disk is handed the bytes in runs of this size, so that it writes while we copy.
 _WRITEBACK_BYTES = 16 << 20
+# A smaller piece is mostly Python's work, and threads would only fight for its lock.
+_TINY_BYTES = 64 << 10
 
 
 class Piece(NamedTuple):
@@ -61,7 +65,7 @@ class Shard:
     file: str
     pieces: Sequence[Piece]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The size of its elements."""
         return sum(piece.nbytes for piece in self.pieces)
@@ -78,16 +82,25 @@ def shard_bytes(total: int) -> int:
     return max(_LEAST_SHARD_BYTES, total // _MOST_SHARDS)
 
 
+def job_of(seen: Snapshot, files: Mapping[str, bytes]) -> str:
+    """Name a conversion after its source and its small files."""
+    digest = hashlib.sha256(str(seen).encode())
+    for content in files.values():
+        digest.update(content)
+    return digest.hexdigest()
+
+
 def batches[T](items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
     """Group items in their order, each group up to `most` in size unless one item is more."""
     batch: list[T] = []
     total = 0
     for item in items:
-        if batch and total + size(item) > most:
+        added = size(item)
+        if batch and total + added > most:
             yield batch
             batch, total = [], 0
         batch.append(item)
-        total += size(item)
+        total += added
     if batch:
         yield batch
 
@@ -108,6 +121,7 @@ class Conversion:
         lossy_steps: What it does that cannot be undone.
         source: The files that it reads, which must not change before it is published.
         warnings: What else the user should know of it.
+        block_bytes: How much a worker reads at a time.
     """
 
     staging: Staging
@@ -116,6 +130,7 @@ class Conversion:
     lossy_steps: Sequence[str] = ()
     source: Snapshot = field(default_factory=Snapshot)
     warnings: Sequence[str] = ()
+    block_bytes: int = BLOCK_BYTES
 
     @property
     def nbytes(self) -> int:
@@ -139,7 +154,9 @@ class Conversion:
             if progress:
                 progress(count)
 
-        with self.claimed(force=force), ThreadPoolExecutor(workers or default_workers()) as pool:
+        is_tiny = self.nbytes < _TINY_BYTES * sum(len(shard.pieces) for shard in self.shards)
+        workers = workers or (1 if is_tiny else default_workers())
+        with self.claimed(force=force), ThreadPoolExecutor(workers) as pool:
             pending = self.pending()
             advance(self.nbytes - sum(self.shards[index].nbytes for index in pending))
             try:
@@ -183,9 +200,10 @@ class Conversion:
         path = self.staging.output / shard.file
         with writing(self.staging.destination):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with _Writer(path, progress) as writer:
-                crc = Crc().then(*map(writer.write, shard.pieces))
-            self.staging.finish(index, crc)
+            with _Writer(path, shard.start, self.block_bytes, progress) as writer:
+                for piece in shard.pieces:
+                    writer.write(piece)
+            self.staging.finish(index, writer.crc)
 
     def publish(self, *, force: bool = False) -> Path:
         """Add the small files, and rename the whole into place."""
@@ -218,12 +236,17 @@ class _StoppedError(Exception):
 
 
 class _Writer:
-    """Copies pieces into one file through one small buffer, and flushes it at the end."""
+    """Copies pieces end to end into one file through one buffer, and flushes it at the end."""
 
-    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+    def __init__(
+        self, path: Path, start: int = 0, block_bytes: int = 0, progress: Progress | None = None
+    ) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        self._buffer = np.empty(BLOCK_BYTES, np.uint8)
-        self._progress = progress
+        self._buffer = np.empty(block_bytes, np.uint8)
+        self._start, self._progress = start, progress
+        # Tiny pieces wait here with their frames, to be written and counted together.
+        self._waiting, self._uncounted = bytearray(), 0
+        self.crc = Crc()
 
     def __enter__(self) -> "_Writer":
         return self
@@ -231,20 +254,30 @@ class _Writer:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if failure is None:
+                self._write_waiting()
                 os.fdatasync(self._descriptor)
         finally:
             os.close(self._descriptor)
 
-    def write(self, piece: Piece) -> Crc:
-        info = piece.store.tensors[piece.key]
+    def write(self, piece: Piece) -> None:
+        dtype = DTYPES[piece.store.tensors[piece.key].dtype].numpy
+        if volume(piece.box) * dtype.itemsize < _TINY_BYTES:
+            block = self._read(piece, piece.box, dtype)
+            head, tail = piece.frame(crc32(block, 0)) if piece.frame else (b"", b"")
+            self._waiting += b"".join((head, block, tail))
+            self._uncounted += len(block)
+            if len(self._waiting) > BLOCK_BYTES:
+                self._write_waiting()
+            return
+        self._write_waiting()
         position = handed = piece.offset
         crc = 0
-        for box in blocks(info, piece.box):
-            block = self._buffer[: chunk_bytes(info, box)]
-            typed = block.view(DTYPES[info.dtype].numpy).reshape(shape_of(box))
-            piece.store.read_into(piece.key, box, typed)
-            crc = crc32(block.data, crc)
-            self.put(block.data, position)
+        for box in split(piece.box, len(self._buffer) // dtype.itemsize):
+            block = self._read(piece, box, dtype)
+            for first in range(0, len(block), BLOCK_BYTES):
+                part = block[first : first + BLOCK_BYTES]
+                crc = crc32(part, crc)
+                self.put(part, position + first)
             position += len(block)
             if position - handed >= _WRITEBACK_BYTES:
                 handed = self._start_writeback(handed, position)
@@ -253,7 +286,20 @@ class _Writer:
         head, tail = piece.frame(crc) if piece.frame else (b"", b"")
         self.put(head, piece.offset - len(head))
         self.put(tail, position)
-        return Crc.of(head).then(Crc(position - piece.offset, crc), Crc.of(tail))
+        self.crc = self.crc.then(Crc.of(head), Crc(position - piece.offset, crc), Crc.of(tail))
+
+    def _read(self, piece: Piece, box: Box, dtype: np.dtype) -> memoryview:
+        typed: Array = np.ndarray(shape_of(box), dtype, self._buffer)
+        piece.store.read_into(piece.key, box, typed)
+        return self._buffer.data[: typed.nbytes]
+
+    def _write_waiting(self) -> None:
+        if content := bytes(self._waiting):
+            self.put(content, self._start + self.crc.size)
+            self.crc = self.crc.then(Crc.of(content))
+            if self._progress:
+                self._progress(self._uncounted)
+            self._waiting, self._uncounted = bytearray(), 0
 
     def put(self, content: bytes | memoryview, offset: int) -> None:
         view = memoryview(content)

@@ -4,6 +4,7 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
@@ -12,12 +13,12 @@ from threading import Lock
 import numpy as np
 
 from ...common.checksums import crc32
-from ..boxes import Box, BoxIndex, Shape, locate, shape_of, volume
-from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, assign, bits
+from ..boxes import Box, BoxIndex, Shape, intersect, locate, shape_of, volume
+from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, assign, bits, shared_info
 from .files import DamagedError
 
 # Mapped pages count as memory in use, so a scattered box is read through windows of this size.
-_WINDOW_BYTES = 16 << 20
+_WINDOW_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class StoredTensor:
     chunks: Sequence[Chunk]
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     """Return the strides of a contiguous tensor."""
     return tuple(accumulate(reversed(shape), mul, initial=1))[-2::-1]
@@ -75,25 +77,37 @@ class ChunkStore:
 
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
-        if key not in self._indexes:
-            self._indexes[key] = BoxIndex([(c.box, c) for c in self.stored[key].chunks])
-        dtype = DTYPES[self.tensors[key].dtype].numpy
-        for shared, chunk in self._indexes[key].overlapping(box):
+        stored = self.stored[key]
+        dtype = DTYPES[stored.info.dtype].numpy
+        for shared, chunk in self._overlapping(key, stored.chunks, box):
             payload = self._open(key, chunk)
             # A chunk that was stacked over layers has more axes than its payload has strides.
-            strides = (0,) * (len(box) - len(payload.strides)) + payload.strides
-            slices = locate(shared, chunk.box)
-            first = sum(s.start * n for s, n in zip(slices, strides, strict=True))
-            steps = tuple(s.step * n for s, n in zip(slices, strides, strict=True))
-            target = out[(*locate(shared, box), ...)]
-            _copy(payload.path, payload.offset + first * dtype.itemsize, steps, dtype, target)
+            strides, first = (0,) * (len(box) - len(payload.strides)) + payload.strides, 0
+            if shared != chunk.box:
+                first, strides = _strided(locate(shared, chunk.box), strides)
+            target = out if shared == box else out[(*locate(shared, box), ...)]
+            _copy(payload.path, payload.offset + first * dtype.itemsize, strides, dtype, target)
 
     def check(self, key: str) -> None:
         """Hold all of a tensor's chunks to their checksums."""
         for chunk in self.stored[key].chunks:
             self._open(key, chunk)
 
+    def _overlapping(
+        self, key: str, chunks: Sequence[Chunk], box: Box
+    ) -> Iterable[tuple[Box, Chunk]]:
+        if len(chunks) == 1:
+            shared = intersect(chunks[0].box, box)
+            return () if shared is None else [(shared, chunks[0])]
+        if key not in self._indexes:
+            self._indexes[key] = BoxIndex((chunk.box, chunk) for chunk in chunks)
+        return self._indexes[key].overlapping(box)
+
     def _open(self, key: str, chunk: Chunk) -> Payload:
+        if isinstance(chunk.payload, Payload) and not chunk.payload.checksum:
+            return chunk.payload
+        if found := self._opened.get(chunk):
+            return found
         with self._locks.setdefault(chunk, Lock()):
             if chunk not in self._opened:
                 try:
@@ -105,29 +119,46 @@ class ChunkStore:
                     raise DamagedError(
                         f"the tensor {key} is damaged at {index}: {error.cause}", tensor=key
                     ) from error
-                self._opened[chunk] = payload
+                self._opened[chunk] = Payload(payload.path, payload.offset, payload.strides)
+            self._locks.pop(chunk, None)
             return self._opened[chunk]
 
 
+def _strided(slices: Sequence[slice], strides: Shape) -> tuple[int, Shape]:
+    """Return the first element and the strides of a part."""
+    first, steps = 0, [*strides]
+    for axis, part in enumerate(slices):
+        first += part.start * strides[axis]
+        steps[axis] *= part.step
+    return first, tuple(steps)
+
+
 def _check(path: Path, checksum: Checksum) -> None:
-    crc, buffer = 0, np.empty(min(checksum.length, BLOCK_BYTES // 4) or 1, np.uint8)
-    with path.open("rb", buffering=0) as file:
+    crc, buffer = 0, np.empty(min(checksum.length, BLOCK_BYTES // 4) or 1, np.uint8).data
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
         for done in range(0, checksum.length, len(buffer)):
-            piece = buffer[: checksum.length - done].data
-            _fill(file.fileno(), piece, checksum.offset + done, path)
+            piece = buffer[: checksum.length - done]
+            _fill(descriptor, piece, checksum.offset + done, path)
             crc = crc32(piece, crc)
+    finally:
+        os.close(descriptor)
     if crc != checksum.crc:
         raise DamagedError(f"its bytes in {path} do not match their checksum")
 
 
 def _copy(path: Path, offset: int, strides: Shape, dtype: np.dtype, out: Array) -> None:
-    with path.open("rb", buffering=0) as file:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
         if out.dtype == dtype and out.flags.c_contiguous and _is_dense(out.shape, strides):
-            _fill(file.fileno(), out.reshape(-1).view(np.uint8).data, offset, path)
+            _fill(descriptor, out.reshape(-1).view(np.uint8).data, offset, path)
         else:
-            _gather(file.fileno(), offset, tuple(n * dtype.itemsize for n in strides), dtype, out)
+            _gather(descriptor, offset, tuple(n * dtype.itemsize for n in strides), dtype, out)
+    finally:
+        os.close(descriptor)
 
 
+@lru_cache(maxsize=1024)
 def _is_dense(shape: Shape, strides: Shape) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape), strict=True))
 
@@ -172,4 +203,4 @@ def chunk_bytes(info: TensorInfo, box: Box) -> int:
 
 def chunk_info(info: TensorInfo, box: Box) -> TensorInfo:
     """Return the header that a box has as a tensor of its own."""
-    return TensorInfo(info.dtype, shape_of(box))
+    return shared_info(info.dtype, shape_of(box))

@@ -3,6 +3,7 @@
 import json
 import math
 import reprlib
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
@@ -57,15 +58,20 @@ def read_header_file(path: Path, limit: Limit = limits.HEADER_BYTES) -> bytes:
     return path.read_bytes()
 
 
-def parse_json(content: bytes, path: Path) -> dict[str, Any]:
-    """Parse a JSON object in any Unicode encoding, with or without a byte-order mark."""
+def parse_json(
+    content: bytes, path: Path, compact: Callable[[dict[str, Any]], Any] | None = None
+) -> dict[str, Any]:
+    """Parse a JSON object in any Unicode encoding, with or without a byte-order mark.
 
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if found.setdefault(key, value) is not value and found[key] != value:
-                raise ValueError(f"{key} is given twice, with different values")
-        return found
+    `compact` may replace each object as soon as it is parsed, to save memory.
+    """
+
+    def unique(pairs: list[tuple[str, Any]]) -> Any:
+        if len(found := dict(pairs)) < len(pairs):
+            for key, value in pairs:
+                if found[key] is not value and found[key] != value:
+                    raise ValueError(f"{key} is given twice, with different values")
+        return compact(found) if compact else found
 
     try:
         parsed: Any = json.loads(content, object_pairs_hook=unique)
@@ -90,6 +96,7 @@ def read_json(path: Path, limit: Limit = limits.HEADER_BYTES) -> dict[str, Any]:
 def sizes(values: Any) -> tuple[int, ...]:
     """Return a shape or offsets from a header, or raise `ValueError`."""
     found = tuple(values)
-    if len(found) > 8 or not all(type(n) is int and 0 <= n < 2**48 for n in found):
-        raise ValueError(f"{_BRIEF.repr(values)} is not a shape")
+    for n in found:
+        if type(n) is not int or not 0 <= n < 2**48 or len(found) > 8:
+            raise ValueError(f"{_BRIEF.repr(values)} is not a shape")
     return found

@@ -1,8 +1,11 @@
 """Quantized weights, presented as the bf16 tensors that they stand for."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
+from sys import intern
 from typing import Any, Protocol
 
 import ml_dtypes
@@ -10,10 +13,22 @@ import numpy as np
 
 from ...common.errors import InputError, listed
 from ..boxes import Box, locate, split
-from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorInfo, TensorStore, assign, bits, read
+from ..tensors import (
+    BLOCK_BYTES,
+    DTYPES,
+    Array,
+    TensorInfo,
+    TensorStore,
+    assign,
+    bits,
+    read,
+    shared_info,
+)
 
 _RESULT = "bfloat16"
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
+# The indexes of this many elements stay in a core's cache.
+_RUN = 1 << 16
 _SUPPORTED = "fp8, mxfp4 and the INT4 of compressed-tensors"
 
 
@@ -34,7 +49,7 @@ class Quantization(Protocol):
         ...
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Packed:
     """The two stored tensors behind one weight, and the shapes of the weight and its scales.
 
@@ -68,21 +83,43 @@ class BlockFP8:
             if info.dtype in _FP8 and len(info.shape) >= 2:
                 *experts, rows, columns = info.shape
                 scales = (*experts, -(-rows // self.rows), -(-columns // self.columns))
-                found[name] = Packed(name, f"{name}_scale_inv", info.shape, scales)
+                found[name] = Packed(name, intern(f"{name}_scale_inv"), info.shape, scales)
         return found
 
     def unpack(self, store: TensorStore, packed: Packed, box: Box) -> Array:
-        """Multiply in fp32, and round once."""
+        """Scale a table of the 256 values for each block, and look each byte up in its own."""
         *experts, rows, columns = box
-        row_blocks = np.arange(rows.start, rows.stop, rows.step) // self.rows
         column_blocks = np.arange(columns.start, columns.stop, columns.step) // self.columns
-        needed = (*experts, range(row_blocks[0], row_blocks[-1] + 1), range(column_blocks[-1] + 1))
-        scales: Any = read(store, packed.scales, needed).astype(np.float32).take(column_blocks, -1)
-        values = read(store, packed.values, box)
-        unpacked = _fp8_values(store.tensors[packed.values].dtype).take(bits(values), mode="wrap")
-        by_element: Any = np.take(scales, row_blocks - row_blocks[0], -2)
-        np.multiply(unpacked, by_element, out=unpacked)
-        return unpacked.astype(ml_dtypes.bfloat16)
+        first, last = rows[0] // self.rows, rows[-1] // self.rows
+        needed = (*experts, range(first, last + 1), range(column_blocks[-1] + 1))
+        scales = read(store, packed.scales, needed).astype(np.float32)
+        values = bits(read(store, packed.values, box))
+        unpacked = np.empty(values.shape, np.uint16)
+        plain = _fp8_values(store.tensors[packed.values].dtype)
+        # An index is its table's start, of which only the lowest byte is ever replaced.
+        index = np.empty((min(len(rows), max(1, _RUN // len(columns))), len(columns)), "<i8")
+        index[...] = column_blocks * 256
+        lowest = index.view(np.uint8)[:, ::8]
+        for expert in product(*(range(len(axis)) for axis in experts)):
+            for block, band in bands(rows, self.rows, len(index)):
+                with np.errstate(over="ignore", invalid="ignore"):
+                    tables = scales[expert][block - first, :, None] * plain
+                table = bits(tables.astype(ml_dtypes.bfloat16)).reshape(-1)
+                for run in band:
+                    count = run.stop - run.start
+                    lowest[:count] = values[expert][run]
+                    table.take(index[:count], mode="wrap", out=unpacked[expert][run])
+        return unpacked.view(ml_dtypes.bfloat16)
+
+
+def bands(rows: range, height: int, most: int) -> Iterator[tuple[int, list[slice]]]:
+    """Yield each row of blocks that some rows touch, with its part of them in runs of `most`."""
+    start = 0
+    while start < len(rows):
+        block = rows[start] // height
+        stop = bisect_left(rows, (block + 1) * height)
+        yield block, [slice(i, min(i + most, stop)) for i in range(start, stop, most)]
+        start = stop
 
 
 @dataclass(frozen=True)
@@ -220,6 +257,10 @@ def _compressed_tensors(config: Any) -> Quantization:
             raise ValueError("of compressed-tensors, only symmetric INT4 in groups is supported")
 
 
+def _swapped(box: Box) -> Box:
+    return (*box[:-2], box[-1], box[-2])
+
+
 class Dequantized:
     """A store in which every quantized weight and its scales appear as one bf16 tensor."""
 
@@ -241,14 +282,17 @@ class Dequantized:
             )
         used = {name for p in self.packed.values() for name in (p.values, p.scales, *p.unused)}
         self.tensors = {name: info for name, info in store.tensors.items() if name not in used}
-        self.tensors |= {name: TensorInfo(_RESULT, p.shape) for name, p in self.packed.items()}
+        self.tensors |= {name: shared_info(_RESULT, p.shape) for name, p in self.packed.items()}
 
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
         if key not in self.packed:
             self.stored.read_into(key, box, out)
             return
-        for part in split(box, BLOCK_BYTES):
+        # Cut along the rows of the file, so that each part is one run of its bytes.
+        is_transposed = isinstance(self._quantization, MXFP4)
+        for cut in split(_swapped(box) if is_transposed else box, BLOCK_BYTES // 2):
+            part = _swapped(cut) if is_transposed else cut
             unpacked = self._quantization.unpack(self.stored, self.packed[key], part)
             if out.dtype == unpacked.dtype:
                 assign(bits(out)[locate(part, box)], bits(unpacked))

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from sys import intern
+from typing import Any, NamedTuple
 
 from ...common import limits
 from ..boxes import whole
-from ..tensors import DTYPES, TensorInfo
+from ..tensors import DTYPES, TensorInfo, shared_info
 from .chunks import Chunk, Payload, StoredTensor, row_major
 from .files import DamagedError, check_present, parse_json, sizes
 
@@ -22,17 +23,23 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
         if 8 + length > size:
             raise DamagedError(f"{path} is cut short, or is not a safetensors file")
         limits.SAFETENSORS_BYTES.check(length, path)
-        header = parse_json(file.read(length), path)
+        header = parse_json(file.read(length), path, _compact)
     header.pop("__metadata__", None)
 
-    entries = sorted(_entry(name, entry, path) for name, entry in header.items())
+    for name, entry in header.items():
+        if not isinstance(entry, _Entry):
+            raise DamagedError(
+                f"{path} describes the tensor {name} in a way that is not supported: {entry}",
+                tensor=name,
+            )
     tensors: dict[str, StoredTensor] = {}
     position = 0
-    for start, end, name, info in entries:
+    for name in sorted(header, key=lambda name: (*header[name][:2], name)):
+        start, end, info = header.pop(name)
         if start != position or end - start != info.nbytes:
             raise DamagedError(f"the header of {path} misplaces the tensor {name}", tensor=name)
         payload = Payload(path, 8 + length + start, row_major(info.shape))
-        tensors[name] = StoredTensor(info, [Chunk(whole(info.shape), payload)])
+        tensors[intern(name)] = StoredTensor(info, (Chunk(whole(info.shape), payload),))
         position = end
     if (expected := 8 + length + position) != size:
         state = "is cut short" if size < expected else "is too long"
@@ -40,28 +47,27 @@ def read_file(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _entry(name: str, entry: Any, path: Path) -> tuple[int, int, str, TensorInfo]:
+class _Entry(NamedTuple):
+    start: int
+    end: int
+    info: TensorInfo
+
+
+def _compact(entry: dict[str, Any]) -> Any:
     try:
         start, end = sizes(entry["data_offsets"])
-        return start, end, name, TensorInfo(DTYPE_NAMES[entry["dtype"]], sizes(entry["shape"]))
-    except (KeyError, TypeError, ValueError) as error:
-        raise DamagedError(
-            f"{path} describes the tensor {name} in a way that is not supported: {entry}",
-            tensor=name,
-        ) from error
+        return _Entry(start, end, shared_info(DTYPE_NAMES[entry["dtype"]], sizes(entry["shape"])))
+    except (KeyError, TypeError, ValueError):
+        return entry
 
 
 def header(tensors: Mapping[str, TensorInfo]) -> bytes:
     """Return the start of a file whose tensors follow in this order."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    position = 0
+    text, end = bytearray(b'{"__metadata__":{"format":"pt"}'), 0
     for name, info in tensors.items():
-        entries[name] = {
-            "dtype": DTYPES[info.dtype].safetensors,
-            "shape": info.shape,
-            "data_offsets": [position, position + info.nbytes],
-        }
-        position += info.nbytes
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+        dtype, shape = DTYPES[info.dtype].safetensors, ",".join(map(str, info.shape))
+        start, end = end, end + info.nbytes
+        entry = f'"dtype":"{dtype}","shape":[{shape}],"data_offsets":[{start},{end}]'
+        text += f",{json.dumps(name)}:{{{entry}}}".encode()
+    text += b"}" + b" " * (-(len(text) + 1) % 8)
     return len(text).to_bytes(8, "little") + text

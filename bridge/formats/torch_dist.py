@@ -2,25 +2,27 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from ...common import limits
-from ..boxes import Box, at, shape_of, tiles
+from ..boxes import Box, Shape, at, shape_of, tiles
 from ..tensors import DTYPES, TensorInfo
 from . import torch_file
 from .chunks import Chunk, Payload, StoredTensor, chunk_info
 from .files import DamagedError, check_present, inside, read_header_file, sizes
-from .pickling import Pickled, called, dumps, instance, named
+from .pickling import Memo, Pickled, called, dumps, instance, named, opcodes
 from .unpickling import unpickle
 
 METADATA = ".metadata"
 COMMON_STATE = "common_state/shard_0_1"
 BACKEND = json.dumps({"sharded_backend": "torch_dist", "sharded_backend_version": 1}).encode()
 _LABEL = "megaferry"
+_METADATA = "torch.distributed.checkpoint.metadata"
+_FILESYSTEM = "torch.distributed.checkpoint.filesystem"
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,22 +52,25 @@ def label(key: str, box: Box) -> str:
     `.metadata` has no checksum, and layers lie at the same offsets of different files. With this
     label, a damaged entry cannot lead to another layer's intact chunk.
     """
-    numbers = [part for part in key.split(".") if part.isdecimal()]
-    return "-".join([_LABEL, *numbers, *(str(axis.start) for axis in box)])
+    return "-".join([_label_of(key), *[str(axis.start) for axis in box]])
+
+
+@lru_cache(maxsize=1024)
+def _label_of(key: str) -> str:
+    return "-".join([_LABEL, *(part for part in key.split(".") if part.isdecimal())])
 
 
 def read_folder(folder: Path) -> Contents:
     """Parse a checkpoint's `.metadata`, and check that the files it names are whole."""
     path = folder / METADATA
-    metadata = unpickle(read_header_file(path), path)
+    metadata = unpickle(read_header_file(path), path, compact=_COMPACT)
     with torch_file.parsing(path):
         described = metadata.state["state_dict_metadata"]
         limits.TENSORS.check(len(described), path)
-        spans = {
-            (index.state["fqn"], index.state.get("offset")): _span(info.state)
-            for index, info in metadata.state["storage_data"].items()
-        }
-        files = _check_files(folder, list(spans.values()))
+        placed = metadata.state.pop("storage_data")
+        spans: dict[Any, Span] = {index.state: info.state for index, info in placed.items()}
+        del placed
+        files = _check_files(folder, spans.values())
         tensors: dict[str, StoredTensor] = {}
         items: dict[str, Span] = {}
         for key, entry in described.items():
@@ -76,9 +81,9 @@ def read_folder(folder: Path) -> Contents:
             info = TensorInfo(dtype, sizes(entry.state["size"]))
             chunks: list[Chunk] = []
             for chunk in entry.state["chunks"]:
-                box = at(sizes(chunk.state["offsets"]), sizes(chunk.state["sizes"]))
-                span = spans[key, chunk.state["offsets"]]
-                chunks.append(Chunk(box, partial(_open, files[span.file], span, key, info, box)))
+                offsets, box = chunk.state
+                span = spans[key, offsets]
+                chunks.append(Chunk(box, _Saved(files[span.file], span, key, info, box)))
             tensors[str(key)] = StoredTensor(info, chunks)
     return Contents(tensors, items)
 
@@ -97,7 +102,19 @@ def _span(state: dict[str, Any]) -> Span:
     return Span(state["relative_path"], *sizes([state["offset"], state["length"]]))
 
 
-def _check_files(folder: Path, spans: Sequence[Span]) -> dict[str, Path]:
+def _chunk(state: dict[str, Any]) -> tuple[Any, Box]:
+    return state["offsets"], at(sizes(state["offsets"]), sizes(state["sizes"]))
+
+
+# There may be a million of these, so each state is cut down as soon as it is read.
+_COMPACT: dict[str, Callable[[Any], Any]] = {
+    f"{_METADATA}.MetadataIndex": lambda state: (state["fqn"], state.get("offset")),
+    f"{_METADATA}.ChunkStorageMetadata": _chunk,
+    f"{_FILESYSTEM}._StorageInfo": _span,
+}
+
+
+def _check_files(folder: Path, spans: Iterable[Span]) -> dict[str, Path]:
     ends: dict[str, int] = defaultdict(int)
     for span in spans:
         ends[span.file] = max(ends[span.file], span.offset + span.length)
@@ -108,15 +125,29 @@ def _check_files(folder: Path, spans: Sequence[Span]) -> dict[str, Path]:
     return files
 
 
-def _open(path: Path, span: Span, key: str, info: TensorInfo, box: Box) -> Payload:
-    saved = torch_file.load(path, span.offset, span.length)
-    found, payload = saved.tensor(saved.content)
-    misplaced = saved.folder.startswith(_LABEL) and saved.folder != label(key, box)
-    # Megatron may leave the layer and expert axes out of a chunk.
-    padded = TensorInfo(found.dtype, (1,) * (len(box) - len(found.shape)) + found.shape)
-    if misplaced or padded != chunk_info(info, box):
-        raise DamagedError(f"{path} holds another chunk than its {METADATA} says")
-    return payload
+@dataclass(frozen=True, slots=True)
+class _Saved:
+    """A chunk whose frame has yet to be read."""
+
+    path: Path
+    span: Span
+    key: str
+    info: TensorInfo
+    box: Box
+
+    def __call__(self) -> Payload:
+        place, box = (self.path, self.span.offset, self.span.length), self.box
+        folder, info = label(self.key, box), chunk_info(self.info, box)
+        if info.dtype in DTYPES and (payload := torch_file.find_framed(*place, folder, info)):
+            return payload
+        saved = torch_file.load(*place)
+        found, payload = saved.tensor(saved.content)
+        misplaced = saved.folder.startswith(_LABEL) and saved.folder != folder
+        # Megatron may leave the layer and expert axes out of a chunk.
+        padded = TensorInfo(found.dtype, (1,) * (len(box) - len(found.shape)) + found.shape)
+        if misplaced or padded != info:
+            raise DamagedError(f"{self.path} holds another chunk than its {METADATA} says")
+        return payload
 
 
 def read_common_state(folder: Path, contents: Contents) -> Any:
@@ -133,50 +164,48 @@ def read_common_state(folder: Path, contents: Contents) -> Any:
 
 def metadata(tensors: Chunks, items: Mapping[str, Span]) -> bytes:
     """Return the `.metadata` for these chunks and items."""
-    described: dict[str, Pickled] = {}
-    placed: dict[Pickled, Pickled] = {}
+    memo, described, placed = Memo(), bytearray(), bytearray()
+    chunk = memo.template(_class("ChunkStorageMetadata"), "offsets", "sizes")
+    index = memo.template(_class("MetadataIndex"), "fqn", "index", "offset")
+    item = memo.template(_class("MetadataIndex"), "fqn", "index")
+    stored = memo.template(named(_FILESYSTEM, "_StorageInfo"), "relative_path", "offset", "length")
+    size = memo(named("torch", "Size"))
+    shared, size_of = cache(memo), called(size, (Pickled(b"%b"),))
+
+    @cache
+    def shared_size(shape: Shape) -> Pickled:
+        return memo(called(size, shape))
+
+    def place(span: Span) -> bytes:
+        return stored % (shared(span.file), opcodes(span.offset), opcodes(span.length))
+
+    @cache
+    def shared_place(span: Span) -> bytes:
+        return memo(Pickled(place(span)))
+
     for key, (info, chunks) in tensors.items():
-        boxes: list[Pickled] = []
-        for index, (box, span) in enumerate(chunks):
-            offsets = _size([axis.start for axis in box])
-            boxes.append(_new("ChunkStorageMetadata", offsets=offsets, sizes=_size(shape_of(box))))
-            placed[_new("MetadataIndex", fqn=key, index=index, offset=offsets)] = _stored(span)
-        described[key] = _new(
-            "TensorStorageMetadata",
-            properties=_properties(info.dtype),
-            size=_size(info.shape),
-            chunks=boxes,
-        )
+        name, boxes = memo(key), bytearray()
+        for number, (box, span) in enumerate(chunks):
+            offsets = size_of % b"".join([opcodes(axis.start) for axis in box])
+            boxes += chunk % (offsets, shared_size(shape_of(box)))
+            placed += index % (name, opcodes(number), offsets) + place(span)
+        state = {"properties": _properties(info.dtype), "size": shared_size(info.shape)}
+        state["chunks"] = Pickled(b"](%be" % boxes)
+        described += name + instance(_class("TensorStorageMetadata"), state)
+    empty = memo(instance(_class("BytesStorageMetadata")))
     for key, span in items.items():
-        described[key] = _new("BytesStorageMetadata")
-        placed[_new("MetadataIndex", fqn=key, index=None)] = _stored(span)
-    return dumps(
-        _new(
-            "Metadata",
-            state_dict_metadata=described,
-            planner_data=None,
-            storage_data=placed,
-            storage_meta=None,
-            version="1.0.0",
-        )
-    )
+        name = memo(key)
+        described += name + empty
+        placed += item % (name, opcodes(None)) + shared_place(span)
+    state = {"planner_data": None, "storage_meta": None, "version": "1.0.0"}
+    # The two large dictionaries are spliced in last, so that they are copied once.
+    state |= {"state_dict_metadata": Pickled(b"}(\0\xffu"), "storage_data": Pickled(b"}(\0\xffu")}
+    start, middle, end = dumps(instance(_class("Metadata"), state)).split(b"\0\xff")
+    return b"".join([start[:2], memo.definitions, start[2:], described, middle, placed, end])
 
 
 def _class(name: str) -> Pickled:
-    return named("torch.distributed.checkpoint.metadata", name)
-
-
-def _new(name: str, **state: object) -> Pickled:
-    return instance(_class(name), state or None)
-
-
-def _size(values: Sequence[int]) -> Pickled:
-    return called(named("torch", "Size"), tuple(values))
-
-
-def _stored(span: Span) -> Pickled:
-    state = {"relative_path": span.file, "offset": span.offset, "length": span.length}
-    return instance(named("torch.distributed.checkpoint.filesystem", "_StorageInfo"), state)
+    return named(_METADATA, name)
 
 
 def _properties(dtype: str) -> Pickled:

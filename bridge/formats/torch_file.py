@@ -8,6 +8,8 @@ import zlib
 from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
 from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -167,6 +169,65 @@ def saved(value: object) -> bytes:
 
 def frame(folder: str, info: TensorInfo, crc: int = 0) -> tuple[bytes, bytes]:
     """Return the bytes before and after a tensor's own. Their lengths do not depend on `crc`."""
+    # Frames differ in their folders' names and their checksums, so one template serves many.
+    name, checksum = folder.encode(), struct.pack("<I", crc)
+    head, tail = _template(len(name), info)
+    return checksum.join(map(name.join, head)), checksum.join(map(name.join, tail))
+
+
+@lru_cache(maxsize=1024)
+def _template(folder_length: int, info: TensorInfo) -> list[list[list[bytes]]]:
+    """Cut both parts of a frame at the checksum, and then at the folder's name."""
+    pickled = _pickled(info)
+    first, second = (
+        _frame(letter * folder_length, pickled, info.nbytes, crc)
+        for letter, crc in (("a", 0), ("b", 0xFFFFFFFF))
+    )
+    parts: list[list[list[bytes]]] = []
+    for one, other in zip(first, second, strict=True):
+        parts.append([[]])
+        for change, run in groupby(zip(one, other, strict=True), lambda pair: pair[1] - pair[0]):
+            if change == 0:
+                parts[-1][-1].append(bytes(byte for byte, _ in run))
+            elif change == 0xFF:
+                parts[-1].append([])
+    return parts
+
+
+def frame_lengths(folder: str, info: TensorInfo) -> tuple[int, int]:
+    """Return the lengths of both parts of a frame."""
+    return _frame_lengths(len(folder.encode()), info)
+
+
+@lru_cache(maxsize=1024)
+def _frame_lengths(folder_length: int, info: TensorInfo) -> tuple[int, int]:
+    head, tail = frame("x" * folder_length, info)
+    return len(head), len(tail)
+
+
+def find_framed(
+    path: Path, offset: int, length: int, folder: str, info: TensorInfo
+) -> Payload | None:
+    """Find a tensor without parsing anything, if its frame is exactly what `frame` gives."""
+    if not info.nbytes < length < 1 << 31:
+        return None
+    before, after = frame_lengths(folder, info)
+    if before + info.nbytes + after != length:
+        return None
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        head = os.pread(descriptor, before, offset)
+        tail = os.pread(descriptor, after, offset + length - after)
+    finally:
+        os.close(descriptor)
+    crc = int.from_bytes(tail[tail.rfind(b"PK\1\2") + 16 :][:4], "little")
+    if not crc or (head, tail) != frame(folder, info, crc):
+        return None
+    checksum = Checksum(offset + before, info.nbytes, crc)
+    return Payload(path, checksum.offset, row_major(info.shape), checksum)
+
+
+def _pickled(info: TensorInfo) -> bytes:
     storage = DTYPES[info.dtype].storage
     kind = named("torch", storage) if storage else named("torch.storage", "UntypedStorage")
     count = prod(info.shape) if storage else info.nbytes
@@ -177,7 +238,7 @@ def frame(folder: str, info: TensorInfo, crc: int = 0) -> tuple[bytes, bytes]:
         called(named("collections", "OrderedDict")),
         *(() if storage else (named("torch", info.dtype),)),
     )
-    return _frame(folder, dumps(tensor), info.nbytes, crc)
+    return dumps(tensor)
 
 
 def _frame(folder: str, pickled: bytes, size: int | None, crc: int) -> tuple[bytes, bytes]:

@@ -7,7 +7,7 @@ that only remembers its arguments.
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import IO, Any, ClassVar
@@ -78,22 +78,22 @@ _STATE_PREFIXES = (
 )
 _CONTAINERS: dict[str, Any] = {"collections.OrderedDict": OrderedDict, "torch.Size": sizes}
 
+type Compact = Mapping[str, Callable[[Any], Any]]
+
 
 class Inert:
     """Stands for an object that a pickle asked for. Its class stands for the name itself."""
 
+    __slots__ = ("args", "state")
     name: ClassVar[str]
     args: tuple[Any, ...]
-    state: Any = None
+    state: Any
 
     def __new__(cls, *args: Any) -> "Inert":
         """Keep the arguments here, because pickle does not always call `__init__`."""
         self = super().__new__(cls)
-        self.args = args
+        self.args, self.state = args, None
         return self
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.args += ((key, value),)
@@ -101,7 +101,7 @@ class Inert:
 
 @cache
 def _stand_in(name: str) -> type[Inert]:
-    return type(name, (Inert,), {"name": name})
+    return type(name, (Inert,), {"name": name, "__slots__": ()})
 
 
 class UnsafePickleError(InputError):
@@ -128,9 +128,17 @@ def _tuples_in(values: Any) -> list[Any]:
 
 def _build(self: Any) -> None:
     """Give a state to data alone. A function would take it for its attributes."""
-    if not isinstance(self.stack[-2], Inert | OrderedDict):
+    if isinstance(made := self.stack[-2], Inert):
+        state, compact = self.stack.pop(), self.compact.get(made.name)
+        made.state = compact(state) if compact else state
+    elif isinstance(made, OrderedDict):
+        _PURE.load_build(self)
+    else:
         raise pickle.UnpicklingError("a state belongs to no object")
-    _PURE.load_build(self)
+
+
+def _skip_frame(self: Any) -> None:
+    self.read(8)
 
 
 _PURE: Any = pickle._Unpickler  # pyright: ignore[reportPrivateUsage]
@@ -144,12 +152,30 @@ class _Unpickler(_PURE):
         code: _counting(load) if code in _TUPLES else load
         for code, load in _PURE.dispatch.items()
         if code not in pickle.BYTEARRAY8
-    } | {pickle.BUILD[0]: _build}
+    } | {pickle.BUILD[0]: _build, pickle.FRAME[0]: _skip_frame}
 
-    def __init__(self, file: IO[bytes], path: Path, allowed: Callable[[str], bool]) -> None:
+    def __init__(
+        self, file: IO[bytes], path: Path, allowed: Callable[[str], bool], compact: Compact
+    ) -> None:
         _PURE.__init__(self, file)
-        self.path, self._allowed = path, allowed
+        self.path, self._allowed, self.compact = path, allowed, compact
         self.tuples: dict[int, tuple[int, object]] = {}
+        self.read, self.readline, self.proto = file.read, file.readline, 0
+        self.metastack: list[list[Any]] = []
+        self.stack: list[Any] = []
+        self.append = self.stack.append
+
+    def load(self) -> Any:
+        """Read as the base class does, without the layers that buffer frames, in half the time."""
+        read, dispatch, memo = self.read, self.dispatch, self.memo
+        while (code := read(1)) != pickle.STOP:
+            if code == pickle.BINGET:
+                self.append(memo[read(1)[0]])
+            elif code:
+                dispatch[code[0]](self)
+            else:
+                raise EOFError
+        return self.stack.pop()
 
     def find_class(self, module: str, name: str, /) -> Any:
         full = f"{module}.{name}"
@@ -166,13 +192,20 @@ class _Unpickler(_PURE):
         return pid
 
 
-def unpickle(content: bytes | IO[bytes], path: Path, *, trainer_state: bool = False) -> Any:
+def unpickle(
+    content: bytes | IO[bytes],
+    path: Path,
+    *,
+    trainer_state: bool = False,
+    compact: Compact | None = None,
+) -> Any:
     """Read one pickle, with `Inert` objects in place of all but plain data.
 
     Args:
         content: The pickle, or a file positioned at it.
         path: Where it came from, for messages.
         trainer_state: Also allow the names that a trainer's arguments and state use.
+        compact: What to keep of the states of some classes.
     """
 
     def allowed(name: str) -> bool:
@@ -180,7 +213,7 @@ def unpickle(content: bytes | IO[bytes], path: Path, *, trainer_state: bool = Fa
 
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
-        return _Unpickler(file, path, allowed).load()
+        return _Unpickler(file, path, allowed, compact or {}).load()
     except InputError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.

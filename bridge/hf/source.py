@@ -10,6 +10,7 @@ from ...common import limits
 from ...common.errors import InputError, listed
 from ...common.fingerprints import Snapshot
 from ...profiles.settings import Convert
+from ..allocation import without_gc
 from ..components import LANGUAGE, WRAPPER, Component, sort_into
 from ..formats.chunks import ChunkStore, StoredTensor
 from ..formats.files import read_json
@@ -111,6 +112,7 @@ def read_config(location: hub.Location, options: Convert) -> HFConfig:
     return map_config(read_json(location.folder / hub.CONFIG, limits.CONFIG_BYTES), options)
 
 
+@without_gc()
 def open_source(location: hub.Location, options: Convert) -> Source:
     """Open a model, and download it first if its config can be mapped. Tensors are not checked."""
     config = read_config(location, options)
@@ -145,7 +147,8 @@ def _source(
     stored: Mapping[str, StoredTensor],
     files: Sequence[Path],
 ) -> Source:
-    plain = {re.sub(WRAPPERS, "", name): tensor for name, tensor in stored.items()}
+    suspects = (name for name in stored if "module." in name or "_orig_mod." in name)
+    plain = {re.sub(WRAPPERS, "", n): t for n, t in stored.items()} if any(suspects) else stored
     # A tensor that is there with and without a prefix stays, to be refused.
     is_wrapped = len(plain) == len(stored) and plain.keys() != stored.keys()
     stored = plain if is_wrapped else stored

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...common.errors import InputError, listed
 from ...common.fingerprints import Snapshot
+from ..allocation import without_gc
 from ..convert.recognizing import RELEASE, TRACKER
 from ..formats import legacy, torch_dist
 from ..formats.chunks import ChunkStore, StoredTensor
@@ -119,6 +120,7 @@ def contradicting(found: Restacked, store: ChunkStore) -> list[str]:
     ]
 
 
+@without_gc()
 def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoint:
     """Open a checkpoint's root or one iteration's folder. No code from it is run.
 

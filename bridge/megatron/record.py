@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from sys import intern
 from typing import Any
 
 from ...common.checksums import is_intact, signed
@@ -51,7 +52,7 @@ class Record:
     def to_bytes(self) -> bytes:
         """Return the record as it is stored."""
         stated = {name: value for name, value in vars(self).items() if value is not None}
-        return signed(json.dumps({"format": FORMAT, **stated}, indent=1))
+        return signed(json.dumps({"format": FORMAT, **stated}, separators=(",\n", ": ")))
 
     @classmethod
     def read(cls, folder: Path) -> "Record | None":
@@ -70,6 +71,7 @@ class Record:
             if not is_intact(content):
                 raise ValueError("it does not match its checksum")
             record = cls(**stored)
-            return replace(record, tensors=dict(record.tensors), assets=dict(record.assets))
+            tensors = {intern(name): intern(dtype) for name, dtype in dict(record.tensors).items()}
+            return replace(record, tensors=tensors, assets=dict(record.assets))
         except (TypeError, ValueError) as error:
             raise DamagedError(f"{path} is damaged: {error}") from error

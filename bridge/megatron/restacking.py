@@ -163,6 +163,9 @@ def _join(
             problems[name] = problem
             continue
         lead = len(shape) - len(wanted)
+        if stored[name].info.shape == shape:
+            chunks += stored[name].chunks
+            continue
         for chunk in stored[name].chunks:
             if intersect(chunk.box, whole(wanted)):
                 shifted = zip(chunk.box, start[lead:], strict=True)

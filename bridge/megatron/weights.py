@@ -62,8 +62,8 @@ class Weight:
 
     def index(self, expert: int | None) -> Shape:
         """Return where the weight lies along the leading axes."""
-        layer = self.layer if self.stack else None
-        return tuple(i for i in (layer, expert) if i is not None)
+        layer = (self.layer,) if self.stack and self.layer is not None else ()
+        return layer if expert is None else (*layer, expert)
 
     def each_expert(self) -> range | tuple[None]:
         """Return the experts' numbers, or one `None` for a weight that belongs to no expert."""
@@ -132,9 +132,9 @@ def extra_state_keys(model: Architecture) -> list[str]:
         for key in filter(None, (weight.key, weight.alias)):
             module = module_of(key)
             if module.startswith("decoder.") and not module.endswith(("router", "shared_experts")):
+                count = ".".join(map(str, weight.leading_shape or (1,)))
                 for expert in weight.each_expert():
                     index = ".".join(map(str, weight.index(expert) or (0,)))
-                    count = ".".join(map(str, weight.leading_shape or (1,)))
                     keys[f"{module}._extra_state/shard_{index}_{count}"] = None
     return list(keys)
 
