@@ -166,7 +166,7 @@ class AutoBridge:
                 find_target(origin, self._like, self._options),
                 ChunkStore(origin.carried),
             )
-            types = origin.record.tensors if origin.record else {}
+            types = origin.record.tensors if origin.record else dict[str, str]()
         else:
             target, held = Target(self._config, assets_of(origin, self._config)), self._source.store
             types = {name: info.dtype for name, info in held.tensors.items()}

@@ -64,7 +64,11 @@ class Moves:
     def __init__(self, moves: Sequence[Move]) -> None:
         self.by_target: dict[str, list[Move]] = defaultdict(list)
         for move in moves:
-            self.by_target[move.target].append(move)
+            # Most targets have one move, and a list that was appended to has room for four.
+            if move.target in self.by_target:
+                self.by_target[move.target].append(move)
+            else:
+                self.by_target[move.target] = [move]
         self._indexes: dict[str, BoxIndex[Move]] = {}
 
     def into(self, key: str, box: Box) -> Iterator[tuple[Box, Move]]:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -80,7 +81,8 @@ def export_checkpoint(
         if adapter:
             conversion = _adapter_export(checkpoint, iteration, folder, like)
         else:
-            opened = open_checkpoint(checkpoint, iteration)
+            # An export needs no `_extra_state`, of which every expert has two.
+            opened = replace(open_checkpoint(checkpoint, iteration), items=())
             if (opened.folder / record.BASE).exists():
                 from ..training.backends.merging import with_base
 

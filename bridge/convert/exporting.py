@@ -156,7 +156,8 @@ def as_hf(checkpoint: Checkpoint, plan: Plan, weights: ChunkStore) -> Exported:
                 tensors |= {name: replace(tensors[name], dtype=types[name]) for name in types}
     if lost := [name for name in plan.carried if name not in carried.tensors]:
         raise DamagedError(listed(f"{checkpoint.folder} has lost tensors that it carried", lost))
-    return Exported(View(weights, plan.to_hf, tensors), carried, tensors | carried.tensors)
+    everything = tensors | carried.tensors if carried.tensors else tensors
+    return Exported(View(weights, plan.to_hf, tensors), carried, everything)
 
 
 @without_gc()
@@ -214,12 +215,16 @@ def lay_out_export(
             if options.dtype == "source"
             else dict.fromkeys(store.tensors, PRECISIONS[options.dtype])
         )
-        quantized = fp8.weights if fp8 else {}
+        quantized = fp8.weights if fp8 else ()
         store, lossy = _cast(store, plan, {n: own[n] for n in own if n not in quantized})
     files = dict(target.assets)
-    text = {move.source for move in plan.moves if move.target not in plan.tower_keys}
-    text -= fp8.weights.keys() if fp8 else set[str]()
+    tower = {move.source for move in plan.moves if move.target in plan.tower_keys}
+    text = [n for n in plan.hf if n not in tower and not (fp8 and n in fp8.weights)]
     dtype = main_dtype({name: store.tensors[name] for name in text})
+    warnings: list[str] = []
+    if dtype == "float32" and not options.dtype:
+        before = {n: shared_info(types[n], store.tensors[n].shape) for n in text if n in types}
+        warnings += widening(main_dtype(before), dtype) if before else []
     stated = entries = dict(target.config.entries)
     if options.dtype or not untouched:
         # transformers loads weights in the type that the config names.
@@ -233,8 +238,6 @@ def lay_out_export(
     staging = Staging(
         destination, job_of(seen, files), partial(converted_files, rewritten=[*files])
     )
-    before = {n: shared_info(types[n], store.tensors[n].shape) for n in text if n in types}
-    warnings = widening(main_dtype(before), dtype) if before and not options.dtype else []
     if fp8 and (block := fp8.config["weight_block_size"]) not in (None, [128, 128]) and not scales:
         warnings.append(f"the FP8 blocks are {block[0]} x {block[1]}, and some engines need 128")
     return Conversion(staging, shards, files, lossy, seen, warnings, plan.block_bytes)
@@ -306,7 +309,7 @@ def _lay_out(store: TensorStore, file_bytes: int) -> tuple[list[Shard], dict[str
         # Wider types first, so that every tensor is aligned.
         names.sort(key=lambda name: -tensors[name].itemsize)
         files[file] = safetensors.header({name: tensors[name] for name in names})
-        index |= dict.fromkeys(names, file)
+        index |= dict.fromkeys(names if len(groups) > 1 else (), file)
         pieces: list[Piece] = []
         position = len(files[file])
         for name in names:

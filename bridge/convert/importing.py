@@ -4,6 +4,8 @@ import logging
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 
 from ...common.atomic import check_apart
@@ -14,7 +16,7 @@ from ..allocation import without_gc
 from ..architecture import Architecture
 from ..boxes import Box, point, split, whole
 from ..formats import torch_dist, torch_file
-from ..formats.chunks import chunk_bytes, chunk_info
+from ..formats.chunks import chunk_info
 from ..formats.quantized import Dequantized
 from ..formats.torch_dist import Chunks, Span
 from ..hf import hub
@@ -152,15 +154,16 @@ def _weight_chunks(plan: Plan) -> Iterator[tuple[str, Box]]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Frame:
-    """Gives the bytes around a chunk, from its checksum."""
+class _Chunk:
+    """A box of a tensor. Called with its checksum, it gives the bytes around its own."""
 
     key: str
+    stored: str
     box: Box
     info: TensorInfo
 
     def __call__(self, crc: int) -> tuple[bytes, bytes]:
-        return torch_file.frame(torch_dist.label(self.key, self.box), self.info, crc)
+        return torch_file.frame(torch_dist.label(self.stored, self.box), self.info, crc)
 
 
 @dataclass
@@ -174,22 +177,22 @@ class _Folder:
 
     def add(self, store: TensorStore, boxes: Iterable[tuple[str, Box]]) -> None:
         tensors = store.tensors
+        stored = cache(partial(stored_key, prefix=self.prefix))
         cut = [
-            (key, part)
+            _Chunk(key, stored(key), part, chunk_info(tensors[key], part))
             for key, box in boxes
             for part in split(box, CHUNK_BYTES // tensors[key].itemsize)
         ]
-        keys = {key: stored_key(key, self.prefix) for key in tensors}
-        total = sum(chunk_bytes(tensors[key], box) for key, box in cut)
-        for batch in batches(cut, lambda c: chunk_bytes(tensors[c[0]], c[1]), shard_bytes(total)):
+        size = attrgetter("info.nbytes")
+        for batch in batches(cut, size, shard_bytes(sum(map(size, cut)))):
             file, position = f"__0_{len(self.shards)}.distcp", 0
             pieces: list[Piece] = []
-            for key, box in batch:
-                info, stored = chunk_info(tensors[key], box), keys[key]
-                head, tail = torch_file.frame_lengths(torch_dist.label(stored, box), info)
+            for chunk in batch:
+                key, box, info = chunk.key, chunk.box, chunk.info
+                head, tail = torch_file.frame_lengths(torch_dist.label(chunk.stored, box), info)
                 span = Span(file, position, head + info.nbytes + tail)
-                pieces.append(Piece(store, key, box, position + head, _Frame(stored, box, info)))
-                self.chunks.setdefault(stored, (tensors[key], []))[1].append((box, span))
+                pieces.append(Piece(store, key, box, position + head, chunk))
+                self.chunks.setdefault(chunk.stored, (tensors[key], []))[1].append((box, span))
                 position += span.length
             self.shards.append(Shard(f"{self.name}/{file}", pieces))
 

@@ -193,7 +193,8 @@ class Quantized:
 
 
 def _largest(dtype: str) -> np.float32:
-    return np.float32(ml_dtypes.finfo(DTYPES[dtype].numpy).max)
+    limits: Any = ml_dtypes.finfo(DTYPES[dtype].numpy)
+    return np.float32(limits.max)
 
 
 def _rounded(values: Array, dtype: str) -> Array:

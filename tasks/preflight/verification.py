@@ -33,7 +33,7 @@ def preflight_verification(
     profile = request.profile()
     if profile.convert.quantize:
         raise InputError(
-            "convert.quantize applies to `megaferry export`; verify reads FP8 from a model's config",
+            "convert.quantize applies to `megaferry export`; a model's config declares its FP8",
             "Leave it out. An export that was quantized anew differs from its checkpoint: verify "
             "one without convert.quantize.",
         )
