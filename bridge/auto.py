@@ -108,6 +108,11 @@ class AutoBridge:
             force: Replace it if it exists.
             model: This rank's chunks, from `to_megatron_model`. Every rank must then call this.
         """
+        if model is not None and self._options.quantize:
+            raise InputError(
+                "convert.quantize applies to the export of a checkpoint, not of a live model",
+                "Save without it, import that folder, and export the checkpoint with it.",
+            )
         if model is not None:
             from .model.saving import save_live
 
@@ -161,7 +166,7 @@ class AutoBridge:
                 find_target(origin, self._like, self._options),
                 ChunkStore(origin.carried),
             )
-            types = origin.record.tensors if origin.record else {}
+            types = origin.record.tensors if origin.record else dict[str, str]()
         else:
             target, held = Target(self._config, assets_of(origin, self._config)), self._source.store
             types = {name: info.dtype for name, info in held.tensors.items()}

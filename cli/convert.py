@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -72,20 +73,22 @@ def export_checkpoint(
         flags = {"convert.shard_size": shard_size, "convert.dtype": dtype}
         given = [*(overrides or ()), *(f"{key}={value}" for key, value in flags.items() if value)]
         options = _options(profiles or (), given)
-        if adapter and any(flags.values()):
+        if adapter and (any(flags.values()) or options.quantize):
             raise InputError(
                 "an adapter is one file, in the type that was trained",
-                "Leave out --dtype and --shard-size.",
+                "Leave out --dtype, --shard-size and convert.quantize.",
             )
         if adapter:
             conversion = _adapter_export(checkpoint, iteration, folder, like)
         else:
-            opened = open_checkpoint(checkpoint, iteration)
+            # An export needs no `_extra_state`, of which every expert has two.
+            opened = replace(open_checkpoint(checkpoint, iteration), items=())
             if (opened.folder / record.BASE).exists():
                 from ..training.backends.merging import with_base
 
                 opened = with_base(opened, options)
             conversion = plan_export(opened, folder, options, like)
+            del opened  # Its headers are large where there are very many tensors.
         _run(conversion, "export", result, reporter, force=force, workers=options.workers)
 
 

@@ -1,11 +1,10 @@
 """Lay out an export: a Megatron checkpoint as a Hugging Face model."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from ...common.errors import InputError, listed
 from ...common.fingerprints import Snapshot
 from ...common.staging import Staging
 from ...profiles.settings import Convert
+from ..allocation import without_gc
 from ..boxes import Box, split, whole
 from ..formats import safetensors
-from ..formats.chunks import ChunkStore
+from ..formats.chunks import ChunkStore, chunk_bytes
 from ..formats.files import DamagedError, parse_json
 from ..hf import hub
 from ..hf.config import HFConfig, map_config
@@ -24,11 +24,20 @@ from ..hf.source import assets_of, config_bytes, preview_source, read_config
 from ..megatron.checkpoint import Checkpoint
 from ..megatron.stored_config import LIKE
 from ..plan import Plan, View
-from ..tensors import PRECISIONS, WEIGHT_DTYPES, Array, TensorInfo, TensorStore, main_dtype
-from ..vision.config import TEXT, TOWER
+from ..tensors import (
+    PRECISIONS,
+    WEIGHT_DTYPES,
+    Array,
+    TensorInfo,
+    TensorStore,
+    main_dtype,
+    shared_info,
+)
+from ..vision.config import QUANTIZATION, TEXT, TOWER
 from ..vision.plan import with_keys, with_tensors
+from .quantizing import Fp8Layout, Quantized, default_layout, layout_of
 from .recognizing import converted_files
-from .shards import Conversion, Piece, Shard, batches, shard_bytes
+from .shards import Conversion, Piece, Shard, batches, job_of, shard_bytes
 
 _log = logging.getLogger(__name__)
 _PIECE_BYTES = 64 << 20
@@ -42,11 +51,13 @@ class Target:
         config: Its config.
         assets: Its config and tokenizer files.
         names: Its tensors, where they are known.
+        fp8: How it was stored in FP8, if it was.
     """
 
     config: HFConfig
     assets: Mapping[str, bytes]
     names: Sequence[str] = ()
+    fp8: Fp8Layout | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,12 @@ def find_target(checkpoint: Checkpoint, like: str | Path | None, options: Conver
         target = Target(map_config(entries, options), {hub.CONFIG: config_bytes(entries)})
     else:
         raise InputError(f"{checkpoint.folder} holds weights, but no config", LIKE)
+
+    if origin and origin.quantization and origin.quantized:
+        target = replace(target, fp8=Fp8Layout(origin.quantization, origin.quantized))
+    elif like is not None and options.quantize:
+        source = preview_source(hub.locate(like), options)
+        target = replace(target, fp8=source and layout_of(source))
 
     model = target.config.architecture
     if stored and (differences := stored.over(model).differences(model)):
@@ -139,9 +156,11 @@ def as_hf(checkpoint: Checkpoint, plan: Plan, weights: ChunkStore) -> Exported:
                 tensors |= {name: replace(tensors[name], dtype=types[name]) for name in types}
     if lost := [name for name in plan.carried if name not in carried.tensors]:
         raise DamagedError(listed(f"{checkpoint.folder} has lost tensors that it carried", lost))
-    return Exported(View(weights, plan.to_hf, tensors), carried, tensors | carried.tensors)
+    everything = tensors | carried.tensors if carried.tensors else tensors
+    return Exported(View(weights, plan.to_hf, tensors), carried, everything)
 
 
+@without_gc()
 def plan_export(
     checkpoint: Checkpoint, destination: Path, options: Convert, like: str | Path | None = None
 ) -> Conversion:
@@ -161,8 +180,9 @@ def plan_export(
     if not origin and not target.assets.keys() & hub.TOKENIZER_FILES:
         _log.warning("The export has no tokenizer. --like MODEL copies one from that model.")
     untouched = bool(origin and not origin.trained)
+    seen, scales = checkpoint.seen, checkpoint.scales() if options.quantize else None
     return lay_out_export(
-        store, plan, target, types, destination, options, checkpoint.seen, untouched=untouched
+        store, plan, target, types, destination, options, seen, untouched=untouched, scales=scales
     )
 
 
@@ -176,9 +196,14 @@ def lay_out_export(
     seen: Snapshot,
     *,
     untouched: bool = False,
+    scales: TensorStore | None = None,
 ) -> Conversion:
-    """Lay out a folder of these tensors, which had `types` at their import and come from `seen`."""
+    """Lay out a folder of these tensors, which come from `seen`.
+
+    At their import they had `types` and, if they came in FP8 and are untouched, `scales`.
+    """
     lossy: list[str] = []
+    fp8 = _fp8_layout(store, plan, target, is_kept=bool(scales)) if options.quantize else None
     if options.dtype == "source" and not types:
         raise InputError(
             "convert.dtype=source needs the types that the model had, which are not recorded",
@@ -190,22 +215,42 @@ def lay_out_export(
             if options.dtype == "source"
             else dict.fromkeys(store.tensors, PRECISIONS[options.dtype])
         )
-        store, lossy = _cast(store, plan, own)
+        quantized = fp8.weights if fp8 else ()
+        store, lossy = _cast(store, plan, {n: own[n] for n in own if n not in quantized})
     files = dict(target.assets)
-    text = {move.source for move in plan.moves if move.target not in plan.tower_keys}
+    tower = {move.source for move in plan.moves if move.target in plan.tower_keys}
+    text = [n for n in plan.hf if n not in tower and not (fp8 and n in fp8.weights)]
     dtype = main_dtype({name: store.tensors[name] for name in text})
+    warnings: list[str] = []
+    if dtype == "float32" and not options.dtype:
+        before = {n: shared_info(types[n], store.tensors[n].shape) for n in text if n in types}
+        warnings += widening(main_dtype(before), dtype) if before else []
+    stated = entries = dict(target.config.entries)
     if options.dtype or not untouched:
         # transformers loads weights in the type that the config names.
-        entries = dict(target.config.entries)
         stated = _with_dtype(entries, dtype)
-        files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
-    shards, starts = _lay_out(store, options.shard_size)
+    if fp8:
+        stated = stated | {QUANTIZATION: fp8.config}
+        lossy += [] if scales else [f"{len(fp8.weights):,} weights are quantized to FP8"]
+    files[hub.CONFIG] = files[hub.CONFIG] if stated == entries else config_bytes(stated)
+    shards, starts = _lay_out(Quantized(store, fp8, scales) if fp8 else store, options.shard_size)
     files |= starts
-    job = hashlib.sha256(str(seen).encode() + b"".join(files.values())).hexdigest()
-    staging = Staging(destination, job, partial(converted_files, rewritten=[*files]))
-    before = {name: replace(store.tensors[name], dtype=types[name]) for name in text & types.keys()}
-    warnings = widening(main_dtype(before), dtype) if before and not options.dtype else []
-    return Conversion(staging, shards, files, lossy, seen, warnings)
+    staging = Staging(
+        destination, job_of(seen, files), partial(converted_files, rewritten=[*files])
+    )
+    if fp8 and (block := fp8.config["weight_block_size"]) not in (None, [128, 128]) and not scales:
+        warnings.append(f"the FP8 blocks are {block[0]} x {block[1]}, and some engines need 128")
+    return Conversion(staging, shards, files, lossy, seen, warnings, plan.block_bytes)
+
+
+def _fp8_layout(store: Exported, plan: Plan, target: Target, *, is_kept: bool) -> Fp8Layout:
+    """Follow the source's layout. One scale for a tensor also needs its activations' scales."""
+    layout = target.fp8
+    if layout and (is_kept or layout.config["weight_block_size"]):
+        config = layout.config if is_kept else {**layout.config, "activation_scheme": "dynamic"}
+        if weights := {n: dtype for n, dtype in layout.weights.items() if n in store.tensors}:
+            return Fp8Layout(config, weights)
+    return default_layout(plan, target.config.plan(loaded=True))
 
 
 def widening(source: str, exported: str) -> list[str]:
@@ -244,7 +289,13 @@ def _cast(store: Exported, plan: Plan, types: Mapping[str, str]) -> tuple[Export
     return replace(store, tensors={**store.tensors, **cast}), steps
 
 
-def _lay_out(store: Exported, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
+@lru_cache(maxsize=256)
+def _pieces(info: TensorInfo) -> list[tuple[Box, int]]:
+    boxes = split(whole(info.shape), _PIECE_BYTES // info.itemsize)
+    return [(box, chunk_bytes(info, box)) for box in boxes]
+
+
+def _lay_out(store: TensorStore, file_bytes: int) -> tuple[list[Shard], dict[str, bytes]]:
     """Return the shards, and each file's header with the index."""
     tensors = store.tensors
     total = sum(info.nbytes for info in tensors.values())
@@ -258,13 +309,13 @@ def _lay_out(store: Exported, file_bytes: int) -> tuple[list[Shard], dict[str, b
         # Wider types first, so that every tensor is aligned.
         names.sort(key=lambda name: -tensors[name].itemsize)
         files[file] = safetensors.header({name: tensors[name] for name in names})
-        index |= dict.fromkeys(names, file)
+        index |= dict.fromkeys(names if len(groups) > 1 else (), file)
         pieces: list[Piece] = []
         position = len(files[file])
         for name in names:
-            for box in split(whole(tensors[name].shape), _PIECE_BYTES // tensors[name].itemsize):
+            for box, size in _pieces(tensors[name]):
                 pieces.append(Piece(store, name, box, position))
-                position += pieces[-1].nbytes
+                position += size
         grouped = batches(pieces, lambda piece: piece.nbytes, shard_bytes(total))
         shards += [Shard(file, batch) for batch in grouped]
     if len(groups) > 1:

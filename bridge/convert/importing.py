@@ -1,21 +1,23 @@
 """Lay out an import: a Hugging Face model as a Megatron `torch_dist` checkpoint."""
 
-import hashlib
 import logging
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
 
 from ...common.atomic import check_apart
 from ...common.errors import InputError
 from ...common.staging import Staging, check_destination, staging_folder
 from ...profiles.settings import Convert
+from ..allocation import without_gc
 from ..architecture import Architecture
 from ..boxes import Box, point, split, whole
 from ..formats import torch_dist, torch_file
-from ..formats.chunks import chunk_bytes, chunk_info
+from ..formats.chunks import chunk_info
+from ..formats.quantized import Dequantized
 from ..formats.torch_dist import Chunks, Span
 from ..hf import hub
 from ..hf.source import Source, assets_of, open_source, preview_source
@@ -23,9 +25,10 @@ from ..megatron import record, run_config
 from ..megatron.arguments import FLAGS_FILE, launch_of
 from ..megatron.weights import EMBEDDING, extra_state_keys, stored_key, weights_of
 from ..plan import Plan
-from ..tensors import TensorStore, main_dtype
+from ..tensors import TensorInfo, TensorStore, main_dtype
+from .quantizing import layout_of
 from .recognizing import RELEASE, TRACKER, converted_files
-from .shards import Conversion, Piece, Shard, batches, shard_bytes
+from .shards import Conversion, Piece, Shard, batches, job_of, shard_bytes
 
 _log = logging.getLogger(__name__)
 # Far below the 4 GiB of a plain zip. Megatron reads whole chunks, so small ones load leaner too.
@@ -47,6 +50,11 @@ def prepare_import(
             "convert.dtype applies to export; an import keeps each tensor's type",
             "Leave it out here. Megatron casts the weights when it loads them.",
         )
+    if options.quantize:
+        raise InputError(
+            "convert.quantize applies to export; Megatron's weights are never quantized",
+            "Leave it out here. The import of an FP8 model keeps its scales for the export.",
+        )
     location = hub.locate(model)
     resolved = destination.expanduser().resolve()
     check_apart(resolved, [location.folder])
@@ -60,6 +68,7 @@ def prepare_import(
     return plan_import(source, destination, options)
 
 
+@without_gc()
 def plan_import(source: Source, destination: Path, options: Convert) -> Conversion:
     """Check a model and lay out its checkpoint. Nothing is written yet."""
     destination = destination.expanduser().resolve()
@@ -70,13 +79,20 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     weights = _Folder(RELEASE, source.config.prefix)
     weights.add(view, _weight_chunks(plan))
     files = weights.within(index_files(weights.chunks, model, 0, weights.prefix))
+    weights.chunks.clear()
     files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
 
-    carried = _Folder(f"{RELEASE}/{record.CARRIED}")
-    if plan.carried:
-        shapes = {name: source.store.tensors[name].shape for name in plan.carried}
-        carried.add(source.store, ((name, whole(shape)) for name, shape in shapes.items()))
-        files |= carried.within(_listing(carried.chunks, {}, []))
+    shards, store = weights.shards, source.store
+    kept: dict[str, tuple[TensorStore, Collection[str]]] = {record.CARRIED: (store, plan.carried)}
+    if (fp8 := layout_of(source)) and isinstance(store, Dequantized):
+        scales = [name for name in store.stored.tensors if name not in store.tensors]
+        kept[record.SCALES] = store.stored, scales
+    for name, (held, keys) in kept.items():
+        if keys:
+            folder = _Folder(f"{RELEASE}/{name}")
+            folder.add(held, ((key, whole(held.tensors[key].shape)) for key in keys))
+            files |= folder.within(_listing(folder.chunks, {}, []))
+            shards += folder.shards
 
     assets = assets_of(source.location, source.config)
     origin = record.Record(
@@ -86,15 +102,15 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
         ignore_fields=options.ignore_fields,
         lossy_steps=source.lossy_steps,
         fused=(source.config.vision and source.config.fused) or None,
+        quantization=fp8 and fp8.config,
+        quantized=fp8 and fp8.weights,
     )
     files |= {f"{RELEASE}/{record.ASSETS}/{name}": content for name, content in assets.items()}
     files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
     files[TRACKER] = RELEASE.encode()
 
-    job = hashlib.sha256(str(source.seen).encode() + b"".join(files.values())).hexdigest()
-    shards = weights.shards + carried.shards
-    staging = Staging(destination, job, converted_files)
-    return Conversion(staging, shards, files, source.lossy_steps, source.seen)
+    staging = Staging(destination, job_of(source.seen, files), converted_files)
+    return Conversion(staging, shards, files, source.lossy_steps, source.seen, (), plan.block_bytes)
 
 
 def index_files(
@@ -137,6 +153,19 @@ def _weight_chunks(plan: Plan) -> Iterator[tuple[str, Box]]:
             yield weight.key, point(weight.index(expert)) + whole(weight.shape)
 
 
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    """A box of a tensor. Called with its checksum, it gives the bytes around its own."""
+
+    key: str
+    stored: str
+    box: Box
+    info: TensorInfo
+
+    def __call__(self, crc: int) -> tuple[bytes, bytes]:
+        return torch_file.frame(torch_dist.label(self.stored, self.box), self.info, crc)
+
+
 @dataclass
 class _Folder:
     """Places chunks end to end in the files of one `torch_dist` folder."""
@@ -148,22 +177,22 @@ class _Folder:
 
     def add(self, store: TensorStore, boxes: Iterable[tuple[str, Box]]) -> None:
         tensors = store.tensors
+        stored = cache(partial(stored_key, prefix=self.prefix))
         cut = [
-            (key, part)
+            _Chunk(key, stored(key), part, chunk_info(tensors[key], part))
             for key, box in boxes
             for part in split(box, CHUNK_BYTES // tensors[key].itemsize)
         ]
-        total = sum(chunk_bytes(tensors[key], box) for key, box in cut)
-        for batch in batches(cut, lambda c: chunk_bytes(tensors[c[0]], c[1]), shard_bytes(total)):
+        size = attrgetter("info.nbytes")
+        for batch in batches(cut, size, shard_bytes(sum(map(size, cut)))):
             file, position = f"__0_{len(self.shards)}.distcp", 0
             pieces: list[Piece] = []
-            for key, box in batch:
-                info, stored = chunk_info(tensors[key], box), stored_key(key, self.prefix)
-                frame = partial(torch_file.frame, torch_dist.label(stored, box), info)
-                head, tail = frame(0)
-                span = Span(file, position, len(head) + info.nbytes + len(tail))
-                pieces.append(Piece(store, key, box, position + len(head), frame))
-                self.chunks.setdefault(stored, (tensors[key], []))[1].append((box, span))
+            for chunk in batch:
+                key, box, info = chunk.key, chunk.box, chunk.info
+                head, tail = torch_file.frame_lengths(torch_dist.label(chunk.stored, box), info)
+                span = Span(file, position, head + info.nbytes + tail)
+                pieces.append(Piece(store, key, box, position + head, chunk))
+                self.chunks.setdefault(chunk.stored, (tensors[key], []))[1].append((box, span))
                 position += span.length
             self.shards.append(Shard(f"{self.name}/{file}", pieces))
 

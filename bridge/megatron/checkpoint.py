@@ -9,6 +9,7 @@ from typing import Any
 
 from ...common.errors import InputError, listed
 from ...common.fingerprints import Snapshot
+from ..allocation import without_gc
 from ..convert.recognizing import RELEASE, TRACKER
 from ..formats import legacy, torch_dist
 from ..formats.chunks import ChunkStore, StoredTensor
@@ -53,6 +54,12 @@ class Checkpoint:
         """The source's tensors that are kept for export, under their own names."""
         folder = self.folder / record.CARRIED
         return _read_tiled(folder).tensors if folder.exists() else {}
+
+    def scales(self) -> ChunkStore | None:
+        """Return the scales that its weights had in FP8, unless they have been trained since."""
+        if not (self.record and self.record.quantized) or self.record.trained:
+            return None
+        return ChunkStore(_read_tiled(self.folder / record.SCALES).tensors)
 
     def assets(self) -> dict[str, bytes]:
         """Return the config and tokenizer files that it carries."""
@@ -113,6 +120,7 @@ def contradicting(found: Restacked, store: ChunkStore) -> list[str]:
     ]
 
 
+@without_gc()
 def open_checkpoint(path: str | Path, iteration: int | None = None) -> Checkpoint:
     """Open a checkpoint's root or one iteration's folder. No code from it is run.
 
