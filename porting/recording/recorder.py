@@ -65,7 +65,7 @@ def without_dropout(
         if isinstance(module, nn.RNNBase):
             used[:], module.dropout = used or [True] * bool(module.dropout), 0.0
 
-    changes = {
+    changes: dict[str, Any] = {
         name: update_wrapper(partial(kept, name), getattr(functional, name)) for name in _DROPOUTS
     }
     with (

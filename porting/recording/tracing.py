@@ -67,7 +67,7 @@ class Graph:
     def value(self, given: Any) -> Any:
         """Return arguments with each tensor as it is known now."""
         if isinstance(given, Tensor):
-            return Value(given, *self._origins.get(given, ()))
+            return Value(given, *self._origins.get(given) or ())
         if isinstance(given, Mapping):
             return {name: self.value(member) for name, member in given.items()}
         if isinstance(given, tuple | list) and not isinstance(given, torch.Size):

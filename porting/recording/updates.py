@@ -44,7 +44,7 @@ def optimizer_facts(
     options = {k: _plain(v) for k, v in first.items() if v != accepted[k].default}
     described: list[tuple[list[str], str]] = []
     for group in groups:
-        held = [name for p in group["params"] if (name := names.get(id(p))) in learning]
+        held = [name for p in group["params"] if (name := names.get(id(p), "")) in learning]
         own = {
             k: _plain(v)
             for k, v in group.items()

@@ -55,7 +55,7 @@ def members(value: Any) -> Iterator[tuple[str, Any]]:
         own = (*value.named_buffers(recurse=False), *value.named_children())
         yield from ((f".{name}", member) for name, member in own if name.isidentifier())
     if not isinstance(value, Tensor | ModuleType | type | Optimizer) and not inspect.isroutine(
-        value
+        cast("object", value)
     ):
         own = getattr(cast("object", value), "__dict__", {}).items()
         yield from ((f".{name}", member) for name, member in own if not name.startswith("_"))

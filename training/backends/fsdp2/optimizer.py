@@ -90,7 +90,7 @@ class Optimizer:
             [(g.to_local() if isinstance(g, DTensor) else g).any() for g in gradients]
         )
         dist.all_reduce(counts := used.int())
-        return {p for p, count in zip(self._parameters, counts.tolist(), strict=True) if not count}
+        return {p for p, count in zip(self._parameters, counts.cpu(), strict=True) if not count}
 
 
 @torch.no_grad()

@@ -107,6 +107,9 @@ class _Run:
             self._is_aside = before
             _restore(state)
 
+    def _step(self, *_: object, **__: object) -> None:
+        self._report("update")
+
     def _report(self, event: str, *scopes: Mapping[str, Any]) -> None:
         if self._is_aside:
             return
@@ -116,7 +119,7 @@ class _Run:
             return
         self.variables = {**scopes[0], **scopes[1]} if scopes else self.variables
         for optimizer in self.optimizers:
-            vars(optimizer)["step"] = lambda *_, **__: self._report("update")
+            vars(optimizer)["step"] = self._step
         self._reports.put(event)
         self._turns.get()
 
