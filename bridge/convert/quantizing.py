@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -193,7 +193,7 @@ class Quantized:
 
 
 def _largest(dtype: str) -> np.float32:
-    limits: Any = ml_dtypes.finfo(DTYPES[dtype].numpy)
+    limits = cast("Any", ml_dtypes).finfo(DTYPES[dtype].numpy)
     return np.float32(limits.max)
 
 

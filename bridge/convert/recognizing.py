@@ -9,6 +9,7 @@ from ...common.errors import InputError
 from ..formats import safetensors
 from ..hf import hub
 from ..megatron import record, run_config
+from ..megatron.arguments import FLAGS_FILE
 
 TRACKER = "latest_checkpointed_iteration.txt"
 # Megatron-LM loads this iteration without asking for an optimizer or --finetune.
@@ -37,6 +38,7 @@ def converted_files(folder: Path, rewritten: Iterable[str] = ()) -> Iterator[Pat
     """
     if (folder / RELEASE / record.RECORD).exists():
         yield from (folder / TRACKER, *iteration_files(folder / RELEASE))
+        yield folder / RELEASE / FLAGS_FILE
     weights = [*_WEIGHTS(folder)]
     if any(map(_has_our_header, weights)):
         yield from (*weights, folder / hub.WEIGHT_FILES[1])

@@ -21,7 +21,7 @@ from megaferry.validation.evaluation.loss import evaluate_loss
 from megaferry.validation.evidence import judged
 from megaferry.validation.gates.adapters import with_adapter
 from megaferry.validation.subject import Subject
-from tiny import tiny_model
+from tiny import hf_logits, tiny_model
 
 DORA = {
     "train.recipe": "dora",
@@ -166,3 +166,17 @@ def test_a_config_alone_is_pretrained_by_ranks_that_slurm_would_start(tmp_path):
     assert trained.launch is None
     assert losses[0] == pytest.approx(torch.tensor(101.0).log().item(), abs=0.05)
     assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["megatron", "fsdp2"])
+def test_peft_alone_loads_an_adapter_with_added_tokens(bench, tmp_path, backend):
+    from peft import AutoPeftModelForCausalLM
+
+    settings = {"train.recipe": "lora", "train.add_tokens": ["ab", "cd"], "train.backend": backend}
+    flags = bench.profile(settings | {"train.steps": 2, "train.lr": 1e-2}).flags()
+    status, evidence = megaferry(bench.source("llama"), "--out", tmp_path / "run", *flags)
+    assert status == 0, evidence
+    ids = torch.tensor([[5, 101, 102, 7]])
+    found = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run" / "adapter")(ids).logits
+    torch.testing.assert_close(found, hf_logits(tmp_path / "run" / "hf", ids), atol=1e-4, rtol=0)
