@@ -7,7 +7,6 @@ from functools import cache
 from math import prod
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ...common.errors import InputError
@@ -193,8 +192,7 @@ class Quantized:
 
 
 def _largest(dtype: str) -> np.float32:
-    limits: Any = ml_dtypes.finfo(DTYPES[dtype].numpy)
-    return np.float32(limits.max)
+    return np.float32(448 if dtype == _E4M3 else 57344)
 
 
 def _rounded(values: Array, dtype: str) -> Array:
