@@ -65,11 +65,11 @@ class Tracking(Section):
 
     tags = (Affects.NOTHING,)
 
-    register_as: Annotated[str, Field(pattern=r"^[\w .-]{1,200}$")] | None = setting(
+    register_as: Annotated[str, Field(pattern=r"^[\w .-]+$", max_length=200)] | None = setting(
         None, "Add a passed run's export to MLflow's model registry, under this name."
     )
     tensorboard: Path | None = setting(None, "A folder for the metrics. The extra of that name.")
-    wandb: Annotated[str, Field(pattern=r"^[\w .-]{1,128}$")] | None = setting(
+    wandb: Annotated[str, Field(pattern=r"^[\w .-]+$", max_length=128)] | None = setting(
         None, "A project of Weights & Biases for them. The extra of that name."
     )
 

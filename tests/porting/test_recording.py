@@ -1,5 +1,6 @@
 """Ports by a command, held to what the script itself does."""
 
+import json
 import runpy
 import shutil
 import subprocess
@@ -174,6 +175,9 @@ def test_a_habit_is_ported(script, habit):
     script.file(TRAIN).write_text(START + HABITS[habit])
     evidence = script.port()
     assert evidence.verdict == "passed", evidence.failed_cases
+    if "carried" in habit:  # The export's gate has to leave that state out.
+        megaferry("train", "--profile", script.file("config"), "--out", script.folder / "run")
+        assert json.loads(script.file("run/evidence.json").read_text())["verdict"] == "passed"
 
 
 @pytest.mark.slow
