@@ -194,17 +194,10 @@ def _check_replayed_from(
     ]
     metrics = gate.metrics | {"first_loss": losses[0], "last_loss": losses[-1]}
     judgement = judged("train", cases, metrics, gate.limits, [text])
-    check = Check(
-        gate="train",
-        owner="config",
-        subject="profile",
-        text=text,
-        passed=judgement.holds(("train",)),
-    )
     return judgement + Findings(
         commands=[command.model_copy(update={"name": "train"}) for command in again.commands],
         train=Training(losses=[*losses], layout=job.layout.sizes),
-        port=PortRecord(checks=[check]),
+        port=_as_check(text, judgement),
     )
 
 
@@ -242,13 +235,12 @@ def _check_resumed(
     notes = [*gate.notes, f"saved after step {middle}, and resumed from there by fresh ranks"]
     judgement = judged("train", cases, metrics, gate.limits | {"resume_error": LIMIT}, notes)
     text = f"the profile trains on {job.layout.ranks} ranks, saves and resumes"
-    check = Check(
-        gate="train",
-        owner="config",
-        subject="profile",
-        text=text,
-        passed=judgement.holds(("train",)),
-    )
     return judgement + Findings(
-        commands=found.commands, train=found.train, port=PortRecord(checks=[check])
+        commands=found.commands, train=found.train, port=_as_check(text, judgement)
     )
+
+
+def _as_check(text: str, judgement: Findings) -> PortRecord:
+    passed = judgement.holds(("train",))
+    check = Check(gate="train", owner="config", subject="profile", text=text, passed=passed)
+    return PortRecord(checks=[check])
