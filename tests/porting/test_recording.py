@@ -11,6 +11,7 @@ import torch
 from projects import forked, recorded, refusal
 
 from commands import megaferry
+from megaferry.training.backends.fsdp2.optimizer import averages_of
 
 TRAIN = "source/train.py"
 TERM = "loss = loss + 1e-3 * logits.logsumexp(-1).square().mean()"
@@ -299,3 +300,9 @@ data = torch.load("../build/cache.pt")"""
     }
     assert sizes.keys() == {"large.pt", "old.pt", "log.txt", "corpus.txt"}
     assert (sizes["large.pt"], sizes["log.txt"]) == (17 << 20, 5)
+
+
+def test_a_plugin_without_optimizers_may_have_an_attribute_named_average():
+    model = torch.nn.Linear(1, 1)
+    model.average = 0.5
+    assert averages_of(model) == {}

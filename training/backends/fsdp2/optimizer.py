@@ -31,13 +31,9 @@ class Optimizer:
         self._clip, self._model = profile.train.clip_grad, model
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._parameters: list[nn.Parameter] = list(trained.values())
-        # A model may have layers of these names.
-        self._is_own = all(
-            inspect.ismethod(getattr(model, name, None)) for name in ("optimizers", "schedule")
-        )
+        self._is_own = _has_own_optimizers(model)
         self.parts: list[Any] = _own(model, profile) if self._is_own else [_adamw(trained, profile)]
-        decay = getattr(model, "average", None)
-        self._decay = decay if isinstance(decay, float) else None
+        self._decay = _decay_of(model)
         #: The running average of each weight, if the model asks for one.
         self.averages = averages_of(model)
 
@@ -109,8 +105,19 @@ def _step_without(optimizer: Any, unused: set[Tensor]) -> None:
 
 def averages_of(model: nn.Module) -> dict[str, Tensor]:
     """Return the start of a model's `average`: a copy of each weight, under the source's names."""
-    is_averaged = isinstance(getattr(model, "average", None), float)
-    return {n: p.detach().clone() for n, p in plainly_named(model).items()} if is_averaged else {}
+    named = plainly_named(model) if _decay_of(model) else {}
+    return {name: weight.detach().clone() for name, weight in named.items()}
+
+
+def _has_own_optimizers(model: nn.Module) -> bool:
+    # A model may have layers of these names.
+    return all(inspect.ismethod(getattr(model, name, None)) for name in ("optimizers", "schedule"))
+
+
+def _decay_of(model: nn.Module) -> float | None:
+    # Any other model may have a number of this name, for a purpose of its own.
+    decay = getattr(model, "average", None) if _has_own_optimizers(model) else None
+    return decay if isinstance(decay, float) else None
 
 
 def plainly_named(model: nn.Module) -> dict[str, nn.Parameter]:
