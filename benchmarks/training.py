@@ -1,20 +1,21 @@
-"""Training speed beside a plain transformers loop, and the cost of straggler detection.
+"""Training speed and memory beside peers. docs/benchmarks.md has the method.
 
-    python benchmarks/training.py [MODEL | --random SHAPE] [--profile NAME] [--set KEY=VALUE]
+    python benchmarks/training.py [MODEL | --random SHAPE] [--chats] [--sides SIDE ...]
+        [--profile NAME] [--set KEY=VALUE]
 
-Both sides run in one process, on the same cores or GPU and the same batches. They take steps in
-turn, so that whatever else the machine does slows both.
+Each side is a process of its own, with the environment of a rank, and trains on the same tokens.
 """
 
 import argparse
 import json
 import math
 import os
-import statistics
+import random
+import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,33 +36,13 @@ from megaferry.training.run import prepare
 type Stepper = Callable[[Batch, int], Any]
 
 _DEFAULTS = ["train.steps=7", "train.seq_len=128", "train.global_batch=2", "parallel.dp=1"]
+_OURS = {
+    f"{backend}{suffix}": [f"train.backend={backend}", f"train.compile={bool(suffix)}"]
+    for backend in ("megatron", "fsdp2")
+    for suffix in ("", "-compiled")
+}
+_TRL = ("trl-packed", "trl-padding-free", "trl-by-length", "trl-unbatched")
 _CHECKS = 200
-
-
-def plain_loop(folder: str, job: Job) -> Stepper:
-    """Return a step of transformers with fused attention, fused AdamW and clipping."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    train, device = job.profile.train, "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), train.lr, weight_decay=0, fused=True)
-
-    def step(batch: Batch, _number: int) -> tuple[float]:
-        inputs, labels = (torch.from_numpy(array).to(device) for array in batch[:2])
-        total = 0.0
-        for ids, targets in zip(*(t.split(job.micro_batch) for t in (inputs, labels)), strict=True):
-            with torch.autocast(device, torch.bfloat16, enabled=train.precision != "fp32"):
-                logits = model(ids, use_cache=False).logits.flatten(end_dim=1).float()
-            loss = torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum")
-            (loss / batch.learned).backward()
-            total += loss.item()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip_grad)
-        optimizer.step()
-        optimizer.zero_grad()
-        return (total / batch.learned,)
-
-    return step
 
 
 def seconds_of(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -74,41 +55,49 @@ def seconds_of(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def measure(workspace: Path) -> Iterator[dict[str, Any]]:
-    """Take the job's steps on both sides, as one of its ranks. Yield figures as they come."""
+def measure(job: Job, side: str, source: str) -> dict[str, Any]:
+    """Take a job's steps on one side, as one of its ranks."""
     import torch
 
     from megaferry.training.backends.base import backend_of
+    from megaferry.training.measuring import matmul_rate, peak_of_all_ranks
     from megaferry.training.objectives import objective_of
 
-    job = Job.read(workspace)
-    train, ours = job.profile.train, backend_of(job.profile).learner(job, objective_of(job), 0).step
-    batches = Batches(job.data.training, size=train.global_batch, length=train.seq_len, seed=0)
-    sides: dict[str, Stepper] = {"megaferry": ours}
-    if job.layout.ranks == 1:
-        sides["transformers"] = plain_loop((workspace / "source").read_text(), job)
-    times: dict[str, list[float]] = {name: [] for name in sides}
-    losses: dict[str, float] = {}
-    for step in range(1, train.steps + 1):
-        for name in sorted(sides, reverse=step % 2 == 0):
-            seconds, result = seconds_of(partial(sides[name], batches.at(step), step))
-            times[name].append(seconds)
-            losses[name] = result[0]
-    # The first step allocates the optimizer's state.
-    medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
-    tokens = train.global_batch * train.seq_len
-    yield {
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
-        "layout": str(job.layout),
-        "tokens_per_step": tokens,
-        "tokens_per_s": {name: round(tokens / seconds, 1) for name, seconds in medians.items()},
-        "step_seconds": {name: [round(s, 3) for s in taken] for name, taken in times.items()},
-        "last_loss": losses,
-        "load_average": os.getloadavg()[0],
+    objective, train, figures = objective_of(job), job.profile.train, dict[str, Any]()
+    batches = [objective.batches.at(step) for step in range(1, train.steps + 1)]
+    if side in _TRL:
+        from training_peers import trl_steps
+
+        seconds, learned = zip(*trl_steps(source, job, batches, side), strict=True)
+    else:
+        if side in _OURS:
+            step = (learner := backend_of(job.profile).learner(job, objective, 0)).step
+        else:
+            from training_peers import plain_loop
+
+            step = plain_loop(source, job, compiled=side.endswith("compiled"))
+        steps = (seconds_of(partial(step, batch, n)) for n, batch in enumerate(batches, 1))
+        seconds, results = zip(*steps, strict=True)
+        learned, figures["last_loss"] = [batch.learned for batch in batches], results[-1][0]
+        if not math.isfinite(figures["last_loss"]):
+            raise FloatingPointError("training diverged")
+    on_gpu, host = torch.cuda.is_available(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # The first step allocates the optimizer's state, and compiles.
+    figures |= {
+        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
+        "learned_tokens_per_s": round(sum(learned[1:]) / sum(seconds[1:]), 1),
+        "peak_mib": (torch.cuda.max_memory_allocated() >> 10 if on_gpu else host) >> 10,
+        "step_seconds": [round(each, 3) for each in seconds],
     }
-    if not all(map(math.isfinite, losses.values())):
-        raise FloatingPointError(f"training diverged: {losses}")
-    yield {"detection_share_of_step": detection_seconds(job, ours, batches) / medians["megaferry"]}
+    if side in _OURS:
+        taken = sum(seconds[1:])
+        flops = sum(objective.speeds(b, taken, learner.costs)["flops_per_s"] for b in batches[1:])
+        figures["mfu"] = round(flops / peak_of_all_ranks(job.profile), 3)
+        figures["matmul_gflops"] = round(matmul_rate(getattr(torch, train.dtype)) / 1e9)
+    if side in _OURS and "BENCHMARK_DETECTION" in os.environ:
+        detection = detection_seconds(job, step, objective.batches)
+        figures["detection_share_of_step"] = detection / seconds[-1]
+    return figures
 
 
 def detection_seconds(job: Job, step: Stepper, batches: Batches) -> float:
@@ -139,47 +128,75 @@ def detection_seconds(job: Job, step: Stepper, batches: Batches) -> float:
     return (taken[0] - without) / _CHECKS
 
 
-def random_start(shape: str, folder: Path) -> tuple[str, list[str]]:
-    """Write a random model, and a text that fills its sequences. Return it and the settings."""
-    write_model(SHAPES[shape], folder / shape)
-    (text := folder / "text.jsonl").write_text(json.dumps({"text": default_text()}))
-    return str(folder / shape), [f"data.path={json.dumps(str(text))}"]
+def write_data(path: Path, *, chats: bool, tokens: int) -> None:
+    """Write one long text, or chats whose turns have log-normal lengths."""
+    words, generator = default_text().split(), random.Random(0)
+
+    def turn(role: str, median: int) -> dict[str, str]:
+        count = min(250, max(2, round(generator.lognormvariate(math.log(median), 0.9))))
+        start = generator.randrange(len(words))
+        return {"role": role, "content": " ".join((words * 9)[start : start + count])}
+
+    def exchanges() -> list[dict[str, str]]:
+        roles = [("user", 30), ("assistant", 60)] * generator.choice((1, 1, 2))
+        return [turn(*each) for each in roles]
+
+    rows: list[Any] = [{"text": " ".join(words * (tokens // len(words) + 1))}]
+    if chats:
+        rows = [{"messages": exchanges()} for _ in range(tokens // 50)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def main() -> None:
-    """Prepare a job, start its ranks on this file, and print what they measured."""
+    """Prepare a job for each side, start its ranks on this file, and print what they measured."""
     parser = argparse.ArgumentParser(description=__doc__)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+    which.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     which.add_argument("--random", choices=SHAPES, help="random weights, without a download")
+    parser.add_argument("--chats", action="store_true", help="SFT on chats of uneven length")
+    sides = [*_OURS, "plain", "plain-compiled", *_TRL]
+    parser.add_argument("--sides", nargs="+", choices=sides, default=["megatron", "plain"])
+    parser.add_argument("--detection", action="store_true", help="also time straggler detection")
     parser.add_argument("--profile", action="append", default=[])
     parser.add_argument("--set", action="append", default=[])
-    given = parser.parse_args()
+    given, measured, failures = parser.parse_args(), dict[str, Any](), list[str]()
     with tempfile.TemporaryDirectory(prefix="megaferry-benchmark-") as scratch:
-        folder = Path(scratch)
-        model, data = random_start(given.random, folder) if given.random else (given.model, [])
-        profile = load_profile(given.profile, [*_DEFAULTS, *data, *given.set])
-        checkpoint = AutoBridge.import_ckpt(model, folder / "megatron")
-        job = prepare(checkpoint, profile, output=folder / "trained", workspace=folder / "work")
-        (job.workspace / "source").write_text(str(hub.locate(model).folder))
+        folder, model = Path(scratch), given.model
+        if given.random:
+            write_model(SHAPES[given.random], model := folder / given.random)
+        checkpoint = AutoBridge.import_ckpt(str(model), folder / "megatron")
+        source, data = hub.locate(str(model)).folder, folder / "data.jsonl"
+        settings = [*_DEFAULTS, f"data.path={json.dumps(str(data))}"]
+        settings += ["train.recipe=sft"] * given.chats + given.set
+        train = load_profile(given.profile, settings).train
+        write_data(data, chats=given.chats, tokens=train.steps * train.global_batch * train.seq_len)
         paths = filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
-        environment = {"PYTHONPATH": os.pathsep.join(paths), "BENCHMARK_RANK": "1"}
-        ended = launch(
-            Path(__file__).stem, job.workspace, job.layout.ranks, environment=environment
-        )
-        if (result := job.workspace / "result.json").exists():
-            sys.stdout.write(result.read_text())
-        if ended.exit_code:
-            # The log goes with the scratch folder.
-            sys.exit(ended.log.read_text(errors="replace"))
+        environment = {"PYTHONPATH": os.pathsep.join(paths), "BENCHMARK_SOURCE": str(source)}
+        environment |= {"BENCHMARK_DETECTION": "1"} if given.detection else {}
+        for side in given.sides:
+            profile = load_profile(given.profile, [*settings, *_OURS.get(side, ())])
+            start = source if profile.train.backend == "fsdp2" else checkpoint
+            job = prepare(
+                start, profile, output=folder / "trained", workspace=folder / "work" / side
+            )
+            if side not in _OURS and job.layout.ranks > 1:
+                sys.exit(f"{side} runs on one rank; leave it out of --sides")
+            ended = launch(
+                Path(__file__).stem, job.workspace, job.layout.ranks, environment=environment
+            )
+            if ended.exit_code:  # The log goes with the scratch folder.
+                failures.append(f"{side} failed:\n{ended.log.read_text(errors='replace')}")
+            else:
+                measured[side] = json.loads((job.workspace / "result.json").read_text())
+    sys.stdout.write(json.dumps(measured, indent=2) + "\n")
+    if failures:
+        sys.exit("\n".join(failures))
 
 
-if __name__ == "__main__" and "BENCHMARK_RANK" not in os.environ:
+if __name__ == "__main__" and "BENCHMARK_SOURCE" not in os.environ:
     main()
 elif __name__ == "__main__":
     with as_rank(own := Path(sys.argv[1])) as own_rank:
-        measured: dict[str, Any] = {}
-        for figures in measure(own):
-            measured |= figures
-            if own_rank == 0:
-                (own / "result.json").write_text(json.dumps(measured, indent=2) + "\n")
+        found = measure(Job.read(own), own.name, os.environ["BENCHMARK_SOURCE"])
+        if own_rank == 0:
+            (own / "result.json").write_text(json.dumps(found))

@@ -108,6 +108,12 @@ class Train(Section):
     layers: Literal["auto", "local", "te"] = setting(
         "auto", "`auto` is `te` wherever it can run.", _EXECUTION, Affects.VERIFICATION, _MEGATRON
     )
+    compile: bool = setting(
+        False, "Fuse kernels with `torch.compile`. The first step then takes longer.", _EXECUTION
+    )
+    trace_steps: Annotated[int, Field(ge=0, le=100)] = setting(
+        0, "Record a profiler trace of so many steps, after the first two.", Affects.NOTHING
+    )
     validate_every: Count = setting(
         None,
         "Steps between validations. Unset: before and after, or a tenth with the next two.",

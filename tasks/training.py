@@ -152,6 +152,7 @@ class _Relay:
         forms = {
             "lr": "rate {:.3g}",
             "tokens_per_s": "{:,.0f} tokens/s",
+            "mfu": "MFU {:.0%}",
             "samples_per_s": "{:,.1f} samples/s",
         }
         more = [form.format(metrics[name]) for name, form in forms.items() if name in metrics]

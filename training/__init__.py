@@ -1,7 +1,7 @@
 """What runs inside a rank, and its launcher. Neither imports Prefect or MLflow.
 
 - `run`: prepares a `job`, starts its ranks and follows their `events`
-- `rank`: the training loop
+- `rank`: the training loop, and `measuring` its speed
 - `node`: one node of a job whose flow runs elsewhere
 - `planning`: what is decided before any rank starts
 - `data`: from a user's files to global batches

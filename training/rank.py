@@ -5,7 +5,9 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,6 +42,7 @@ class Trainer:
     def __init__(
         self, job: Job, rank: int, health: RankHealth, build: Builder | None = None
     ) -> None:
+        from .measuring import peak_of_all_ranks
         from .objectives import objective_of
         from .resiliency.damage import check_stored
 
@@ -53,32 +56,39 @@ class Trainer:
         self._objective = objective_of(job)
         build = build or backend_of(job.profile).learner
         self.learner = build(job, self._objective, self._progress.step)
+        self._peak = peak_of_all_ranks(job.profile) if job.data.training else math.nan
         self._stragglers = NVRxStragglerDetectionManager(job.profile.stragglers, self._scored)
 
     def run(self) -> None:
         """Train until it is finished, a loss that is not finite, SIGTERM or a straggler."""
+        from .measuring import tracing
+
         self._stragglers.initialize()
         try:
             self._report(Started(step=self._progress.step))
-            self._loop()
+            if not self._progress.is_finished(self._settings):
+                with tracing(self._job, self._settings.steps - self._progress.step) as end_step:
+                    self._loop(end_step)
             self._stragglers.report_remaining()
             self.learner.finish_saving()
         finally:
             safe_shutdown_nvrx_straggler_manager(self._stragglers)
 
-    def _loop(self) -> None:
+    def _loop(self, end_step: Callable[[], None]) -> None:
         settings, progress, objective = self._settings, self._progress, self._objective
         train_step = self._stragglers.wrap_train_step_function(self.learner.step)
-        if progress.is_finished(settings):
-            return
         if objective.held_out and not progress.step:
             self._report(Baseline(metrics=self._validate(objective.held_out)))
         steps = range(progress.step + 1, settings.steps + 1)
-        batches = self.learner.fetching(map(objective.batches.at, steps))
+        batches = self.learner.fetching(_read_ahead(objective.batches, steps))
         for step in steps:
             started = time.perf_counter()
-            loss, metrics = train_step(next(batches), step)
-            metrics |= objective.speeds(time.perf_counter() - started, self.learner.flops_per_token)
+            with _no_collection():
+                loss, metrics = train_step(batch := next(batches), step)
+            metrics |= objective.speeds(batch, time.perf_counter() - started, self.learner.costs)
+            if "flops_per_s" in metrics:
+                metrics["mfu"] = metrics["flops_per_s"] / self._peak
+            end_step()
             terminated, metrics["memory_bytes"] = self._health.beat()
             if not (math.isfinite(loss) and math.isfinite(metrics["grad_norm"])):
                 self._report(Step(step=step, loss=loss, metrics=metrics))
@@ -125,6 +135,26 @@ class Trainer:
             emit(self._job.workspace, event)
             if isinstance(event, Step):
                 _log.info("step %d: loss %.4f", event.step, event.loss)
+
+
+def _read_ahead[B](feed: "Feed[B]", steps: range) -> Iterator[B]:
+    """Yield the steps' batches, while a thread reads the next."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(feed.at, steps[0])
+        for step in steps[1:]:
+            batch, coming = coming.result(), reader.submit(feed.at, step)
+            yield batch
+        yield coming.result()
+
+
+@contextmanager
+def _no_collection() -> Generator[None]:
+    """Put garbage collection off. Within a step, all ranks would wait for each one's."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def main(workspace: Path) -> None:

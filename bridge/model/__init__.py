@@ -3,7 +3,9 @@
 - `build`: the model and its config; `spec` and `hybrid`: the specs of its layers
 - `loading` a checkpoint into it, and moving weights in and out of it `live`, or `saving` them
 - `cpu`: what adapts Megatron-Core to a machine without a GPU
-- `attention` on PyTorch's kernels, and `packs`: where their samples begin
+- `attention` through `packed_attention`, which has `key_ranges` for a mask
+- `packs`: where their samples begin
+- `grouped` matrix products for experts, and `multi_tensor` kernels for the optimizer
 - what Megatron-Core lacks: `layers`, `blocks`, `own_attention` and `experts`
 - its layers for the `prediction` of further tokens
 - the `tower` of a multimodal model, and how its `images` enter the text model

@@ -6,14 +6,17 @@
 
 from contextlib import nullcontext
 from copy import copy
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from torch import Tensor
-from torch.nn import functional
 
+from .key_ranges import KeyRanges
+from .packed_attention import Softmax, attend
 from .packs import samples_of
 
 
@@ -48,7 +51,7 @@ class FusedAttention(DotProductAttention):
     """Causal attention with the local one's weights, windows, soft cap and sinks.
 
     In place of a mask it takes `None`, or `[batch, whole sequence]` numbers that tell the samples
-    of a pack apart. Under context parallelism it gathers the keys and values of all ranks.
+    of a pack apart, best on the host. Under context parallelism it gathers all keys and values.
     Along a third axis, two more may number the runs of tokens that see each other, with 0 for none:
     for the layers without a window, and for those with one.
     """
@@ -69,59 +72,53 @@ class FusedAttention(DotProductAttention):
         """Attend. The tensors are `[sequence, batch, heads, width]`."""
         key = share_rotary_key(key, self.config)
         if self.config.context_parallel_size > 1:
-            gather: Any = tensor_parallel.gather_from_sequence_parallel_region
-            key, value = (gather(t.contiguous(), group=self.pg_collection.cp) for t in (key, value))
-        allowed = self.allowed(len(key), samples, query.device)
-        query, key, value = (t.permute(1, 2, 0, 3) for t in (query, key, value))
-        plain = self.softcap is None and self.softmax_offset is None
-        if allowed is not None or not plain:
-            # With a mask, CUDA's kernels take no grouped queries.
-            repeats = query.shape[1] // key.shape[1]
-            key, value = (t.repeat_interleave(repeats, dim=1) for t in (key, value))
-
-        dropout = self.attention_dropout.p * self.training
-        own_generator = dropout and not self.config.sequence_parallel
+            key, value = self._gathered(key), self._gathered(value)
+        ranges, (length, batch) = self._ranges(*key.shape[:2], samples), query.shape[:2]
+        how = Softmax(
+            self.scale,
+            self.attention_dropout.p * self.training,
+            self.config.attn_logit_softcapping,
+            self.softmax_offset,
+        )
+        # As a view, the values would keep the whole projection alive.
+        tokens = (t.transpose(0, 1).contiguous().flatten(end_dim=1) for t in (query, key, value))
         generators: Any = tensor_parallel.get_cuda_rng_tracker()
+        own_generator = how.dropout and not self.config.sequence_parallel
         with generators.fork() if own_generator else nullcontext():
-            if plain:
-                context = functional.scaled_dot_product_attention(
-                    *(query, key, value, allowed, dropout),
-                    is_causal=allowed is None,
-                    scale=self.scale,
-                    enable_gqa=query.shape[1] != key.shape[1],
-                )
-            else:
-                context = self.attention_dropout(self._weights(query, key, allowed)) @ value
-        return context.permute(2, 0, 1, 3).flatten(2).contiguous()
+            context = attend(*tokens, ranges=ranges, how=how)
+        return context.reshape(batch, length, -1).transpose(0, 1).contiguous()
 
-    def allowed(self, length: int, mask: Tensor | None, device: torch.device) -> Tensor | None:
-        """Say which keys each query sees, or `None` for just the earlier ones."""
-        ranks, window = self.config.context_parallel_size, self.scale_mask_softmax.window_size
-        samples = samples_of(mask)
-        if samples is None and ranks == 1 and (window is None or window[0] >= length - 1):
-            return None
-        held = [own_positions(length, ranks, rank, device) for rank in range(ranks)]
-        queries, keys = held[self.pg_collection.cp.rank() if ranks > 1 else 0], torch.cat(held)
-        allowed = queries[:, None] >= keys
+    def allowed(self, length: int, mask: Tensor | None, device: torch.device) -> Tensor:
+        """Say which keys each query of one sequence sees."""
+        return self._ranges(length, 1, mask).mask(slice(None), slice(0, length), device)
+
+    def _gathered(self, own: Tensor) -> Tensor:
+        """Return the whole sequence, in its order."""
+        gather: Any = tensor_parallel.gather_from_sequence_parallel_region
+        group = self.pg_collection.cp
+        runs = gather(own.contiguous(), group=group).chunk(2 * group.size())
+        return torch.cat(runs[::2] + runs[::-2])
+
+    def _ranges(self, length: int, batch: int, mask: Tensor | None) -> KeyRanges:
+        window, ranks = self.scale_mask_softmax.window_size, self.config.context_parallel_size
+        given = [samples_of(mask), None]
         if mask is not None and mask.dim() == 3:
-            runs = mask[:, None, :, 1 if window is None else 2]
-            own = runs[..., queries, None]
-            allowed = allowed | ((own > 0) & (own == runs[..., None, keys]))
-        if window is not None:
-            allowed &= queries[:, None] - window[0] <= keys
-        if samples is None:
-            return allowed
-        return allowed & (samples[:, None, queries, None] == samples[:, None, None, keys])
+            given[1] = mask[..., 1 if window is None else 2]
+        samples, runs = (
+            b"" if t is None else t.cpu().long().expand(batch, -1).numpy().tobytes() for t in given
+        )
+        cut = ranks, self.pg_collection.cp.rank() if ranks > 1 else 0
+        return _key_ranges((batch, length), samples, runs, window and window[0], cut)
 
-    def _weights(self, query: Tensor, key: Tensor, allowed: Tensor | None) -> Tensor:
-        """Compute the softmax step by step, for what the fused kernels lack."""
-        scores = (query @ key.mT).float() * self.scale
-        if cap := self.config.attn_logit_softcapping:
-            scores = torch.tanh(scores / cap) * cap
-        if allowed is None:
-            allowed = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
-        scores = scores.masked_fill(~allowed, -torch.inf)
-        if self.softmax_offset is not None:
-            sinks = self.softmax_offset.float().view(-1, 1, 1).expand(*scores.shape[:-1], 1)
-            scores = torch.cat([scores, sinks], dim=-1)
-        return scores.softmax(dim=-1)[..., : key.shape[-2]].type_as(query)
+
+@lru_cache(16)
+def _key_ranges(
+    shape: tuple[int, int], samples: bytes, runs: bytes, window: int | None, cut: tuple[int, int]
+) -> KeyRanges:
+    """Compute them once for all layers. By value, since recomputation passes other tensors."""
+    return KeyRanges(
+        np.frombuffer(samples, np.int64).reshape(shape) if samples else np.zeros(shape, np.int64),
+        window,
+        own_positions(shape[1], *cut).numpy() if cut[0] > 1 else None,
+        np.frombuffer(runs, np.int64).reshape(shape) if runs else None,
+    )

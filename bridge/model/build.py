@@ -24,6 +24,7 @@ from ..kinds.base import Kind
 from ..megatron.layouts import end_stages
 from ..vision.config import Vision
 from .cpu import adapt_to_cpu
+from .multi_tensor import use_torch_kernels
 from .spec import ACTIVATIONS, block_spec
 
 
@@ -36,6 +37,7 @@ def adapt_megatron() -> None:
     if not (torch.cuda.is_available() and has_compiler()):
         # Unlike `_dynamo.config.disable`, this also holds in autograd's threads.
         torch.compiler.set_stance("force_eager")
+    use_torch_kernels()
     adapt_to_cpu()
 
 

@@ -140,12 +140,6 @@ def _splits(tensor: Any, as_numpy: bool = False, record_stream: bool = False) ->
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
-def _scale(_chunk: int, _flag: Any, tensors: list[list[torch.Tensor]], factor: float) -> None:
-    # utils.py, `local_multi_tensor_scale`, clips each gradient through a copy.
-    for source, target in zip(*tensors, strict=True):
-        torch.mul(source, factor, out=target)
-
-
 def _accumulate(inputs: torch.Tensor, gradients: torch.Tensor, total: torch.Tensor) -> None:
     # layers.py needs Apex's kernel to add a weight's gradient to its buffer without a copy.
     total.addmm_(gradients.T.float(), inputs.float())
@@ -174,7 +168,6 @@ def adapt_to_cpu() -> None:
         setattr(sys.modules[module], name, value)
 
     replace("megatron.core.transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu", _splits)
-    replace("megatron.core.optimizer.clip_grads", "multi_tensor_scale_impl", _scale)
     linears, kernels = (
         "megatron.core.tensor_parallel.layers",
         {"wgrad_gemm_accum_fp32": _accumulate},

@@ -51,9 +51,10 @@ class DeltaNet(GatedDeltaNet):
     ) -> Any:
         """Run all but the output's projection."""
         samples = samples_of(attention_mask) if kwargs.get("packed_seq_params") is None else None
-        self._bounds = None if samples is None else bounds_of(samples.expand(hidden.shape[1], -1))
-        if self._bounds is not None and len(self._bounds) == hidden.shape[1] + 1:
-            self._bounds = None
+        bounds = None if samples is None else bounds_of(samples.expand(hidden.shape[1], -1))
+        self._bounds = None
+        if bounds is not None and len(bounds) > hidden.shape[1] + 1:
+            self._bounds = bounds.to(hidden.device, non_blocking=True)
         if self._bounds is not None and self.config.deterministic_mode:
             raise NotImplementedError("under deterministic_mode, set data.packing=false")
         return super().forward_pre_attn_and_core_attn(hidden, attention_mask, **kwargs)

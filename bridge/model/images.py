@@ -119,7 +119,7 @@ class _Inlet:
         if self._vision.axes and images.placed:
             changed["rotary_pos_emb"] = self._angles(three_axes(images)[:, :, own].to(place))
         if any(self._vision.two_way) and images.placed:
-            changed["attention_mask"] = self._mask(images.positions, shown).to(place)
+            changed["attention_mask"] = self._mask(images.positions, shown)
         if self._has_own_experts:
             marks = [self._config.image_start_token_id, self._config.image_end_token_id]
             of_images = shown | torch.isin(images.tokens, torch.tensor(marks))

@@ -86,6 +86,7 @@ class _Scan(mamba_mixer.TritonMambaSplitConv1dScan):
             projected = torch.cat([part * factor for part, factor in pairs], dim=-1)
         if seq_idx is None and self.samples is not None:
             seq_idx = (starts_of(self.samples).cumsum(dim=1) - 1).int()
+            seq_idx = seq_idx.to(projected.device, non_blocking=True)
             seq_idx = seq_idx.expand(len(projected), -1).contiguous()
         # Triton would multiply fp32 with ten bits.
         if HAS_KERNELS and projected.dtype != torch.float32:

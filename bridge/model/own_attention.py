@@ -63,10 +63,10 @@ class OwnAttention(SelfAttention):
             ranks = config.tensor_model_parallel_size if config.sequence_parallel else 1
             length = len(hidden) * ranks * config.context_parallel_size
             samples = samples_of(attention_mask, packed)
-            blank = hidden.new_zeros(hidden.shape[1], length, dtype=torch.long)
-            self._samples = blank if samples is None else samples + blank
+            samples = torch.zeros(1, length, dtype=torch.long) if samples is None else samples
+            self._samples = samples.to(hidden.device, non_blocking=True).expand(hidden.shape[1], -1)
             if chunk and length > chunk:
-                attention_mask = (positions_of(self._samples) % chunk == 0).cumsum(dim=1)
+                attention_mask = (positions_of(samples) % chunk == 0).cumsum(dim=1)
         if own.long_rope:
             rotary_pos_emb = None
         elif self.rope:

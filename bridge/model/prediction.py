@@ -31,7 +31,7 @@ _OF_ATTENTION = ("attention_mask", "rotary_pos_emb", "packed_seq_params")
 def add_prediction(chunk: Any, model: Architecture, depths: int, *, fused_attention: bool) -> None:
     """Have a chunk take `ahead`: for each depth, the tokens and the labels that far ahead.
 
-    It then returns the losses of the model and of each depth, stacked.
+    It then returns what its `output_processor` makes of each `depth`, from 0, stacked.
     """
     for module in chunk.modules():  # The layers of a hybrid have copies.
         if hasattr(module, "config"):
@@ -70,7 +70,9 @@ def _spec(config: Any, model: Architecture, fused_attention: bool) -> Any:
     return spec
 
 
-def _forward(chunk: Any, plain: Any, *, ahead: Tensor, labels: Tensor, **arguments: Any) -> Tensor:
+def _forward(
+    chunk: Any, plain: Any, *, ahead: Tensor, output_processor: Any, **arguments: Any
+) -> Tensor:
     given: dict[str, Any] = {}
     with (
         patch.multiple(chunk, post_process=False, mtp_process=False),
@@ -82,13 +84,11 @@ def _forward(chunk: Any, plain: Any, *, ahead: Tensor, labels: Tensor, **argumen
     is_tied = chunk.share_embeddings_and_output_weights
     weight = chunk.shared_embedding_or_output_weight() if is_tied else None
 
-    def losses(hidden: Tensor, labels: Tensor) -> Tensor:
-        logits, _ = chunk.output_layer(hidden, weight=weight)
-        return chunk.compute_language_model_loss(labels.clamp(min=0), logits)
-
-    found, attention = [losses(hidden, labels)], {name: given.get(name) for name in _OF_ATTENTION}
-    for layer, (tokens, targets) in zip(chunk.mtp.layers, ahead, strict=True):
+    head = {"output_layer": chunk.output_layer, "output_weight": weight, "config": chunk.config}
+    states, attention = [hidden], {name: given.get(name) for name in _OF_ATTENTION}
+    for layer, (tokens, _) in zip(chunk.mtp.layers, ahead, strict=True):
         embedded = chunk.embedding(tokens, arguments["position_ids"])
-        hidden = layer._proj_and_transformer_layer(hidden, embedded, **attention)
-        found.append(losses(hidden, targets))
-    return torch.stack(found)
+        states.append(layer._proj_and_transformer_layer(states[-1], embedded, **attention))
+    return torch.stack(
+        [output_processor(hidden_states=each, depth=n, **head) for n, each in enumerate(states)]
+    )

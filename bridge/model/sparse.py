@@ -31,6 +31,7 @@ class SparseCoreAttention(DSAttention):
         """Attend."""
         key = share_rotary_key(key, self.config)
         if (samples := samples_of(attention_mask)) is not None:
+            samples = samples.to(query.device, non_blocking=True)
             length, group = samples.shape[1], self.pg_collection.cp
             queries = own_positions(length, group.size(), group.rank(), samples.device)
             later = queries[:, None] < torch.arange(length, device=samples.device)

@@ -24,7 +24,7 @@ from ...training.data.sampler import Draw
 from ...training.faults import DataFault, Fault, ModelFault, blaming
 from ...training.job import Job
 from ...training.launch.process import as_rank
-from ...training.objectives.base import Objective
+from ...training.objectives.base import Objective, Totals
 from ...training.objectives.own_loss import fields_of
 from ...training.plugins.building import arguments_of
 from ...training.rank import Trainer
@@ -106,9 +106,9 @@ class _Compared(Fsdp2Learner):
             super().__init__(job, objective, steps_done)
         self._original = _Reference(job, request) if dist.get_rank() == 0 else None
 
-    def differentiate(self, batch: Draw, step: int) -> tuple[float, dict[str, float]]:
+    def _backward(self, batch: Draw, step: int) -> Totals:
         with blaming(ModelFault, f"step {step} under FSDP2", SHARDING):
-            loss, metrics = super().differentiate(batch, step)
+            totals = super()._backward(batch, step)
         ours = plainly_named(self.model)
         theirs = dict(self._original.model.named_parameters()) if self._original else ours
         if odd := sorted(ours.keys() ^ theirs.keys()):
@@ -131,13 +131,13 @@ class _Compared(Fsdp2Learner):
             worst = max(errors, key=lambda name: float(errors[name]))
             Comparison(
                 step=step,
-                loss=loss,
+                loss=totals.means()[0],
                 source_loss=expected,
                 tensor=worst,
                 gradient_difference=float(errors[worst]),
                 largest_gradient=max(map(float, sizes)),
             ).append_to(self.job.workspace)
-        return loss, metrics
+        return totals
 
 
 def main(workspace: Path) -> None:

@@ -77,7 +77,7 @@ class Replayed(Fsdp2Learner):
     def step(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
         before, taped = self._tape(step - 1), self._tape(step)
         with blaming(ModelFault, f"step {step} under FSDP2", SHARDING):
-            loss, metrics = self.differentiate(batch, step)
+            loss, metrics = self._backward(batch, step).means()
             errors = dict(self._exchange_gradients(taped.gradients))
             metrics |= self._update(0, step)
         moved = {

@@ -26,6 +26,7 @@ _PRIVATE = owned.matching(
     *(f"{name}.json" for name in (*_RECEIPTS.split(), "parity_and_train")),
     *(f"training/{name}" for name in ("job.json", "job.sbatch", "events.jsonl", "ranks.log")),
     *("training/export/output.log", "training/export/trail.log", "training/export/*.pickle"),
+    "training/trace-rank*.json.gz",
     *("training/lock", "training/ranks.lock", "lock", "training/meeting-*/**/*", "port/**/*"),
 )
 

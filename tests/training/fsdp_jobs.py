@@ -36,7 +36,7 @@ def _forget_optimizer(patch):
 def _ignore_positions(patch):
     sound = causal.CausalLM.forward
 
-    def forward(model, inputs, labels, positions):
+    def forward(model, inputs, labels, positions, **_):
         counting = torch.arange(positions.shape[1], device=positions.device)
         return sound(model, inputs, labels, counting.expand_as(positions))
 

@@ -74,15 +74,15 @@ def _held(learner):
 
 
 def _record(trainer, workspace):
-    """Keep the first logits of the last stage, and each stage's copy of a tied embedding."""
+    """Keep the first hidden states of the last stage, and each stage's copy of a tied embedding."""
     seen = {"bytes_read": sum(_READS)}
     chunks = getattr(trainer.learner, "chunks", [])
     if chunks and chunks[-1].post_process:
 
         def keep(_module, _inputs, output):
-            seen.setdefault("logits", output[0].detach().clone())
+            seen.setdefault("hidden", output.detach().clone())
 
-        chunks[-1].output_layer.register_forward_hook(keep)
+        chunks[-1].decoder.register_forward_hook(keep)
     trainer.run()
     for chunk in chunks:
         if chunk.share_embeddings_and_output_weights and (chunk.pre_process or chunk.post_process):

@@ -25,9 +25,10 @@ from megaferry.tasks.preflight.request import Request
 from megaferry.tasks.preflight.training import preflight_migration, preflight_training
 from megaferry.training.backends import checkpoints
 from megaferry.training.backends.fsdp2.causal import CausalLM
+from megaferry.training.backends.fsdp2.costs import model_costs
 from megaferry.training.backends.fsdp2.exporting import export
 from megaferry.training.launch.launcher import launch
-from megaferry.training.planning.costs import flops_per_token
+from megaferry.training.planning.costs import costs_of
 from megaferry.training.run import prepare, train
 from megaferry.validation.gates.fsdp_export import check_export
 from tiny import edit_config, edit_tensors, tensors_in
@@ -151,15 +152,15 @@ def test_adapters_resume(two):
 def test_both_backends_count_the_same_operations(bench, model, recipe):
     profile = bench.profile({"train.recipe": recipe})
     architecture = read_config(hub.locate(bench.source(model)), profile.convert).architecture
-    ours = CausalLM.from_pretrained(bench.source(model)).flops_per_token(profile.train)
+    ours = model_costs(CausalLM.from_pretrained(bench.source(model)).model, profile.train)
     # They differ by the last norm.
-    assert ours == pytest.approx(flops_per_token(architecture, profile), rel=2e-3)
+    assert ours == pytest.approx(costs_of(architecture, profile.train), rel=2e-3)
 
 
 @pytest.mark.parametrize("model", OTHERS)
 def test_any_model_gets_a_count_of_operations_and_adapters_that_all_learn(bench, model):
     profile, ours = bench.profile(LORA), CausalLM.from_pretrained(bench.source(model))
-    assert ours.flops_per_token(profile.train) > 0
+    assert model_costs(ours.model, profile.train).token > 0
     ours.add_adapters(profile)
     tokens = torch.arange(8)[None]
     ours.train()(tokens, tokens, tokens).losses.sum().backward()

@@ -220,7 +220,7 @@ def test_a_sample_does_not_see_the_one_packed_before_it_over_three_stages(bench)
     bench.run(3, cases)
     positions = batches_of(bench.jobs["aaaaaaaa"]).at(1).positions[0]
     (second,) = (positions == 0).nonzero()[0][1:]
-    a, leaky_a, b, leaky_b = (bench.seen(name, 2)["logits"] for name in cases)
+    a, leaky_a, b, leaky_b = (bench.seen(name, 2)["hidden"] for name in cases)
     assert torch.equal(a[second:], b[second:])
     assert not torch.allclose(a[:second], b[:second], atol=1e-2)
     assert not torch.allclose(leaky_a[second:], leaky_b[second:], atol=1e-2)

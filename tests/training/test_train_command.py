@@ -101,7 +101,7 @@ def test_every_steps_metrics_reach_mlflow_while_it_runs(run):
         return client.get_metric_history(evidence["mlflow"]["run_id"], name)
 
     assert [metric.value for metric in history("loss")] == evidence["train"]["losses"]
-    for name in ("lr", "grad_norm", "tokens_per_s", "flops_per_s", "memory_bytes"):
+    for name in ("lr", "grad_norm", "tokens_per_s", "flops_per_s", "mfu", "memory_bytes"):
         assert [metric.step for metric in history(name) if metric.value > 0] == [1, 2, 3, 4, 5, 6]
     assert [metric.step for metric in history("validation_loss")] == [0, 6]
     for name in ("stragglers.relative.rank_1", "stragglers.individual.median"):

@@ -3,6 +3,9 @@
 # torch.distributed is loosely typed.
 # pyright: reportUnknownMemberType=false
 
+import os
+import shutil
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,8 +15,11 @@ import torch
 import torch.distributed as dist
 
 from ...common.atomic import writing
+from ...common.errors import InputError
+from ...common.extensions import has_compiler
 from ..job import Job
 from ..objectives.base import BALANCING, Objective, Totals
+from ..planning.costs import Costs
 from ..planning.schedule import learning_rate
 from . import checkpoints
 from .checkpoints import Progress
@@ -43,16 +49,23 @@ class FirstValues:
 class Learner(ABC):
     """One rank's part of a model and of its optimizer. Every rank calls each method together."""
 
-    #: The operations that training on one token takes.
-    flops_per_token = 0.0
+    #: The operations that training takes, where they are known.
+    costs = Costs()
 
     def __init__(self, job: Job, objective: Objective[Any]) -> None:
         self.job, self.objective = job, objective
+        if job.profile.train.compile and (lacking := _lacking_for_compile()):
+            raise InputError(
+                f"train.compile needs {lacking} on {socket.gethostname()}",
+                "Install it there, or leave train.compile out.",
+            )
 
     def step(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
         """Train on a global batch. Return its mean loss, and `lr`, `grad_norm` and the like."""
-        loss, metrics = self.differentiate(batch, step)
-        return loss, self._update(learning_rate(self.job.profile.train, step), step) | metrics
+        totals = self._backward(batch, step)
+        updated = self._update(learning_rate(self.job.profile.train, step), step)
+        loss, metrics = totals.means()
+        return loss, updated | metrics
 
     def evaluate(self, batches: Iterable[Any]) -> tuple[float, dict[str, float]]:
         """Return the mean loss over all the items of these batches, and the objective's metrics."""
@@ -60,7 +73,7 @@ class Learner(ABC):
         with torch.no_grad(), self._at_rest():
             for batch in self.fetching(batches):
                 self._score(batch, totals)
-        loss, metrics, _ = totals.over_ranks()
+        loss, metrics = totals.over_ranks().means()
         return loss, {name: metrics[name] for name in metrics if name != BALANCING}
 
     def fetching(self, batches: Iterable[Any]) -> Iterator[Any]:
@@ -82,16 +95,16 @@ class Learner(ABC):
         self._write(progress.model_copy(deep=True))
 
     @abstractmethod
-    def differentiate(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
-        """Leave the gradient of a global batch's mean loss. Return that loss, and its metrics."""
-
-    @abstractmethod
     def finish_saving(self, *, wait: bool = True) -> None:
         """Raise the error of a save in the background, after waiting for it or if it has ended."""
 
     @abstractmethod
     def _fetch(self, batch: Any) -> None:
         """Begin to read what this rank needs of a batch."""
+
+    @abstractmethod
+    def _backward(self, batch: Any, step: int) -> Totals:
+        """Leave the gradient of a global batch's mean loss. Return the sums over all ranks."""
 
     @abstractmethod
     def _update(self, rate: float, step: int) -> dict[str, float]:
@@ -108,3 +121,9 @@ class Learner(ABC):
     @abstractmethod
     def _write(self, progress: Progress) -> None:
         """Fill `checkpoints.unfinished`, and have rank 0 `checkpoints.commit` it."""
+
+
+def _lacking_for_compile() -> str | None:
+    if not has_compiler():
+        return "gcc with Python's headers"
+    return None if torch.cuda.is_available() or shutil.which(os.getenv("CXX", "g++")) else "g++"

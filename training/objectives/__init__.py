@@ -1,6 +1,7 @@
 """What is learned, one objective to a file. None knows a backend.
 
 - `base`: what the loop and the backends ask of one
+- `head`: a model's output layer with its cross-entropy, which never holds all logits
 - `next_token`: cross-entropy on packed tokens
 - `prediction`: also on those after it
 - `preference`: DPO

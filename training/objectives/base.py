@@ -5,13 +5,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ...common.device import device
+from ..planning.costs import Costs
 
 BALANCING = "balancing_loss"
 
@@ -32,7 +33,8 @@ class TokenLosses(NamedTuple):
     """A language model's output under every backend.
 
     Attributes:
-        losses: The negative log-probability of each label, in the shape of the labels.
+        losses: The negative log-probability of each label, in the shape of the labels, and zero
+            for those that do not count. For an objective that `sums_losses`, it may be their sum.
         balancing: The experts' weighted balancing loss, unless the model minimizes it by itself.
         divergences: For a model that was given a `teacher`, each counted token's from that.
         further: For a model that was given the tokens `ahead`, `losses` for each depth.
@@ -76,6 +78,7 @@ class Objective[B](ABC):
             field `reference` of `loss`, and a `teacher` is an argument of the model.
         of_whole_rows: Whether ranks that share a row each get its whole loss. The field `group`
             of `loss` is then theirs.
+        sums_losses: Whether it needs only the sum of the labels' losses, which costs less.
     """
 
     batches: Feed[B]
@@ -83,6 +86,7 @@ class Objective[B](ABC):
     metrics: tuple[str, ...] = (BALANCING,)
     reference: Literal["start", "teacher"] | None = None
     of_whole_rows = False
+    sums_losses = False
 
     @abstractmethod
     def rows(self, batch: B) -> int:
@@ -97,7 +101,7 @@ class Objective[B](ABC):
         """Return the loss of a model's output for these fields, which hold this many rows."""
 
     @abstractmethod
-    def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
+    def speeds(self, batch: B, seconds: float, costs: Costs) -> dict[str, float]:
         """Say how fast a step was that took this long."""
 
     def fetch(self, batch: B, parts: Iterable[slice]) -> None:  # noqa: B027
@@ -129,13 +133,21 @@ class Totals:
         """Add to one of the other sums."""
         self._sums[2 + self._names.index(name)] += value
 
-    def over_ranks(self) -> tuple[float, dict[str, float], float]:
-        """Return the mean loss, the metrics, and what all were divided by."""
+    def over_ranks(self) -> Self:
+        """Add the other ranks' sums."""
         dist.all_reduce(self._sums)
-        total, count, *others = (float(value) for value in self._sums)
-        count, sums = count or 1, zip(self._names, others, strict=True)
-        metrics = {name: sum_ / count for name, sum_ in sums if sum_ or name != BALANCING}
-        return total / count, metrics, count
+        return self
+
+    @property
+    def items(self) -> Tensor:
+        """What the sums are divided by. It stays on the device, so that nothing waits for it."""
+        return torch.where(self._sums[1] == 0, 1, self._sums[1])
+
+    def means(self) -> tuple[float, dict[str, float]]:
+        """Return the mean loss and the metrics, once the device has them."""
+        loss, _, *others = (self._sums / self.items).tolist()
+        metrics = zip(self._names, others, strict=True)
+        return loss, {name: mean for name, mean in metrics if mean or name != BALANCING}
 
 
 def summed(own: Tensor, group: Any) -> Tensor:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, override
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from ..data.batches import IGNORED
 from ..job import Job
 from .base import BALANCING, Loss, TokenLosses, summed, weighted
+from .head import Head
 from .next_token import NextToken
 
 #: How many tokens' logits exist at once.
@@ -23,29 +23,6 @@ CHUNK_TOKENS = 256
 # A logit whose chance is zero, and whose difference from another is a number.
 _NEVER = -1e30
 _TERMS = ("cross_entropy", "divergence")
-
-
-class Head(NamedTuple):
-    """What makes a model's logits of its last hidden states.
-
-    Attributes:
-        weight: This rank's rows of the output layer.
-        vocabulary: How many rows of all ranks' are tokens.
-        bias: That layer's.
-        scale: What multiplies the logits.
-        cap: What they are then softly held to.
-    """
-
-    weight: Tensor
-    vocabulary: int
-    bias: Tensor | None = None
-    scale: float = 1.0
-    cap: float | None = None
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Return them in fp32."""
-        logits = linear(hidden.to(self.weight.dtype), self.weight, self.bias).float() * self.scale
-        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
 
 class Teacher(NamedTuple):

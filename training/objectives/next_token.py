@@ -14,18 +14,21 @@ from ...common.device import on_device
 from ..data.batches import IGNORED, Batch, Batches, Placed
 from ..data.images.loader import Loader, Request
 from ..job import Job
+from ..planning.costs import Costs
 from .base import Loss, Objective, TokenLosses, weighted
+from .head import Targets
 
 
 class NextToken(Objective[Batch]):
     """A row is a pack of samples, and an item is a label."""
+
+    sums_losses = True
 
     def __init__(self, job: Job) -> None:
         train, data = job.profile.train, job.data
         read = partial(Batches, size=train.global_batch, length=train.seq_len, seed=train.seed)
         self.batches = read(data.training)
         self.held_out = read(data.validation) if data.validation else None
-        self._tokens = train.global_batch * train.sequences_per_row * train.seq_len
         self.images = Loader(job.assets)
 
     @override
@@ -42,7 +45,11 @@ class NextToken(Objective[Batch]):
         fields: dict[str, Any] = {name: torch.from_numpy(getattr(part, name)) for name in names}
         if part.images:
             fields["images"] = self.images.take(_by_sample(part))
-        return on_device(fields)
+        return on_device(fields) | {
+            "samples": (part.positions == 0).cumsum(axis=1),
+            "targets": [Targets.of(part.labels)],
+            "summed": self.sums_losses,
+        }
 
     @override
     def fetch(self, batch: Batch, parts: Iterable[slice]) -> None:
@@ -53,16 +60,16 @@ class NextToken(Objective[Batch]):
         return cross_entropy_of(output, fields)
 
     @override
-    def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
-        tokens = self._tokens / seconds
-        return {"tokens_per_s": tokens, "flops_per_s": tokens * flops_per_token}
+    def speeds(self, batch: Batch, seconds: float, costs: Costs) -> dict[str, float]:
+        tokens, pairs = batch.inputs.size, int((batch.positions + 1).sum())
+        flops = costs.token * tokens + costs.label * batch.learned + costs.pair * pairs
+        return {"tokens_per_s": tokens / seconds, "flops_per_s": flops / seconds}
 
 
 def cross_entropy_of(output: TokenLosses, fields: Mapping[str, Any]) -> Loss:
     """Add up the losses of the labels that count."""
-    counted = fields["labels"] != IGNORED
-    total, count = torch.where(counted, output.losses, 0).double().sum(), counted.sum()
-    return weighted(total, count, output.balancing, count)
+    count = (fields["labels"] != IGNORED).sum()
+    return weighted(output.losses.double().sum(), count, output.balancing, count)
 
 
 def _by_sample(batch: Batch) -> Request:

@@ -10,6 +10,7 @@ from ...common.errors import InputError
 from ..data.sampler import Draw, Sampler
 from ..faults import DataFault
 from ..job import Job
+from ..planning.costs import Costs
 from ..plugins.building import build_samples
 from ..plugins.contracts import output_of
 from .base import Loss, Objective, weighted
@@ -44,14 +45,14 @@ class OwnLoss(Objective[Draw]):
     @override
     def loss(self, output: Any, fields: Mapping[str, Any], rows: int) -> Loss:
         loss, items, summed, balancing = output_of(output)
-        items = torch.as_tensor(rows if items is None else items).to(loss.device)
+        items = torch.as_tensor(rows if items is None else items).to(loss.device, non_blocking=True)
         weight = torch.ones_like(items) if summed else items
         # The mean of no items is not a number.
         total = torch.where(weight > 0, loss.double(), 0) * weight
         return weighted(total, items * (not summed), balancing, weight)
 
     @override
-    def speeds(self, seconds: float, flops_per_token: float) -> dict[str, float]:
+    def speeds(self, batch: Draw, seconds: float, costs: Costs) -> dict[str, float]:
         return {"samples_per_s": self._samples / seconds}
 
 

@@ -20,6 +20,7 @@ class Preference(NextToken):
     """A row and an item are a pair: a chosen answer's sequence, and then the rejected one's."""
 
     metrics, reference, of_whole_rows = (BALANCING, *_REWARDS), "start", True
+    sums_losses = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

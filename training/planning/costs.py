@@ -2,10 +2,10 @@
 
 from functools import cache
 from math import prod
+from typing import NamedTuple
 
 from ...bridge.architecture import Architecture
 from ...bridge.megatron.weights import weights_of
-from ...profiles.settings import Profile
 from ...profiles.training import Train
 
 
@@ -22,19 +22,39 @@ def _active_parameters(model: Architecture) -> float:
     return dense + routed * model.moe_router_topk / (model.num_moe_experts or 1)
 
 
-def training_flops(weights: float, attention_width: float, train: Train) -> float:
-    """Count a token's forward and backward pass, with causal attention and no recomputation.
+class Costs(NamedTuple):
+    """The operations of a forward and a backward pass, with no recomputation.
+
+    Attributes:
+        token: Those of the layers' weights, for one token.
+        label: Those of the output layer, for one label that counts.
+        pair: Those of attention, for one query and one key.
+    """
+
+    token: float = 0
+    label: float = 0
+    pair: float = 0
+
+    def per_token(self, length: int) -> float:
+        """Count them in a sample of this length, all of whose labels count."""
+        return self.token + self.label + self.pair * length / 2
+
+
+def training_costs(weights: float, head: float, attention_width: float, train: Train) -> Costs:
+    """Count them from a model's sizes.
 
     Args:
-        weights: How many parameters multiply a token.
+        weights: How many of the layers' parameters multiply a token.
+        head: How many the output layer has.
         attention_width: The multiplications for one query and one key, over all layers.
         train: The recipe. A frozen weight's own gradient is not computed.
     """
-    return (4 if train.adapts else 6) * weights + 3 * attention_width * train.seq_len
+    each = 4 if train.adapts else 6
+    return Costs(each * weights, each * head, 6 * attention_width)
 
 
-def flops_per_token(model: Architecture, profile: Profile) -> float:
+def costs_of(model: Architecture, train: Train) -> Costs:
     """Count them for an architecture."""
-    weights = _active_parameters(model) + model.vocab_size * model.hidden_size
     kinds = (kind for layer in range(model.num_layers) for kind in model.kinds_of(layer))
-    return training_flops(weights, sum(k.attention_width(model) for k in kinds), profile.train)
+    head, width = model.vocab_size * model.hidden_size, sum(k.attention_width(model) for k in kinds)
+    return training_costs(_active_parameters(model), head, width, train)

@@ -27,7 +27,7 @@ from .checks import (
     with_seq_len,
 )
 from .continuing import continued
-from .costs import flops_per_token
+from .costs import costs_of
 from .devices import find_gpus, peak_flops
 from .inspection import prepared
 from .memory import Memory, adapter_parameters, memory_under_fsdp2
@@ -139,7 +139,7 @@ def _under_megatron(name: str, profile: Profile) -> _Laid:
     return _Laid(
         *(profile, layout, reason, memory, count_parameters(model)),
         adapter_parameters(model, profile, 0, model.num_layers),
-        flops_per_token(model, profile),
+        costs_of(model, profile.train).per_token(profile.train.seq_len),
         [*refusal, *fitting.layout_warnings(model, profile, layout), *unseen],
         {other: needs[other] for other in others},
         is_refused=bool(refusal),
@@ -148,7 +148,8 @@ def _under_megatron(name: str, profile: Profile) -> _Laid:
 
 def _under_fsdp2(name: str, profile: Profile) -> _Laid:
     from ..backends.fsdp2.backend import checked_layout
-    from ..backends.fsdp2.causal import flops_of, hollow_model
+    from ..backends.fsdp2.causal import hollow_model
+    from ..backends.fsdp2.costs import model_costs
 
     model = hollow_model(hub.locate(name).folder, text_only=profile.convert.text_only)
     config, parameters = model.config.get_text_config(), model.num_parameters()
@@ -167,7 +168,7 @@ def _under_fsdp2(name: str, profile: Profile) -> _Laid:
     return _Laid(
         *(profile, layout, "FSDP2 shards the model over all ranks", memory, parameters),
         memory.optimizer / 8 * layout.dp / profile.fsdp.replicas,
-        flops_of(model, profile.train),
+        model_costs(model, profile.train).per_token(profile.train.seq_len),
         [f"{crowded}. {layouts.SAVE_MEMORY.removesuffix('.')}"] if crowded else [],
     )
 

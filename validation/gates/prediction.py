@@ -96,7 +96,7 @@ def _in_megatron(
         config = config_for(subject, torch.float32, use_cpu_initialization=True)
         cpu, depths = torch.device("cpu"), len(embedded)
         (model,) = build_chunks(subject.model, config, on=cpu, depths=depths, vocab_size=1)
-        for part in (model.mtp, model.embedding, model.output_layer):
+        for part in (model.mtp, model.embedding):
             part.to(device())
         slices = [s for s in sharded_tensors([model]) if plan.first_key(s.key) in weights.tensors]
         fill_from_store(slices, plan, weights)
@@ -109,7 +109,8 @@ def _in_megatron(
         model.decoder.forward = lambda **_: hidden.transpose(0, 1)
         model.embedding.forward = lambda *_, **__: waiting.pop(0).transpose(0, 1)
         zeros = hidden.new_zeros((depths, 2, *hidden.shape[:2]), dtype=torch.long)
-        arguments = dict.fromkeys(("input_ids", "position_ids", "labels"), zeros[0, 0])
+        arguments: dict[str, Any] = dict.fromkeys(("input_ids", "position_ids"), zeros[0, 0])
+        arguments["output_processor"] = lambda hidden_states, **_: hidden_states
         model.eval()(
             **arguments, decoder_input=hidden.transpose(0, 1), attention_mask=None, ahead=zeros
         )

@@ -63,7 +63,6 @@ def watch_megatron(model: Any, vision: Vision, trace: Trace) -> Generator[Any]:
     def masked(number: int, attention: Any, args: Any) -> None:
         length = len(args[0])
         allowed = attention.allowed(length, args[3], args[0].device)
-        allowed = torch.ones(length, length).tril() if allowed is None else allowed
         keep(Tap(number, MASK), allowed.view(1, length, length).float())
 
     yield model.tower.register_forward_hook(encoded)

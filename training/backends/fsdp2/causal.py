@@ -5,34 +5,37 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn import functional
 
 from ....bridge.formats.files import read_json
 from ....bridge.hf import hub
 from ....bridge.hf.context import lengthened
+from ....bridge.tensors import Array
 from ....bridge.vision.families import VISION_FAMILIES
 from ....bridge.vision.family import VisionFamily
 from ....bridge.vision.plan import component_of
 from ....common.errors import listed
 from ....profiles.settings import Profile
 from ....profiles.training import Train
-from ...data.batches import IGNORED
 from ...data.vocabulary import transformers_config
 from ...faults import ModelFault, blaming
 from ...objectives.base import TokenLosses
 from ...objectives.distillation import Teacher, distilled
-from ...planning.costs import training_flops
+from ...objectives.head import Targets, cross_entropy
 from ...plugins.contracts import Wrapper
 from ..freezing import frozen_names
-from .heads import head_of, hidden_states
+from .attention import PACKED, packing, use_packed_attention
+from .heads import has_plain_head, head_of, hidden_states
+from .own_rows import OwnRows
 from .prediction import Predictor, tensors_beside
+from .rows import Rows
 
 _REMEDY = "Check that config.json and the weights belong together, and are complete."
 
@@ -56,17 +59,26 @@ class CausalLM(Wrapper):
             # transformers 5.17 picks torch's fused attention, which leaves the cap out in silence.
             model.set_attn_implementation("eager")
         self._takes_packs = _keeps_samples_apart(model)
-        self.teaches = False
+        self.teaches = self._has_plain_head = self._compiles = False
         #: The arguments of peft's config, once it has adapters.
         self.adapter_config: dict[str, Any] = {}
         self.predictors = nn.ModuleList()
 
     @classmethod
     def from_pretrained(
-        cls, path: Path, *, text_only: bool = False, context: int | None = None, **extra: Any
+        cls,
+        path: Path,
+        *,
+        text_only: bool = False,
+        context: int | None = None,
+        own: OwnRows | None = None,
+        **extra: Any,
     ) -> Self:
-        """Load a folder, which must hold every weight."""
-        with blaming(ModelFault, f"loading {path} with transformers", _REMEDY):
+        """Load a folder, which must hold every weight. With `own`, only those rows are read."""
+        with (
+            blaming(ModelFault, f"loading {path} with transformers", _REMEDY),
+            own.loading() if own else nullcontext(),
+        ):
             config = _config(path, context)
             model, found = auto_class(config, text_only=text_only).from_pretrained(
                 path,
@@ -77,6 +89,8 @@ class CausalLM(Wrapper):
             )
         if missing := sorted(found["missing_keys"]):
             raise ModelFault(listed(f"{path} lacks weights", missing), _REMEDY)
+        if own:
+            own.take(model)
         return cls(model, **extra)
 
     @classmethod
@@ -113,9 +127,12 @@ class CausalLM(Wrapper):
 
         self.model, self.adapter_config = with_adapters(self.model, profile, tokens)
 
-    def flops_per_token(self, train: Train) -> float:
-        """Count the operations of training on one token."""
-        return flops_of(self.model, train)
+    def speed_up(self, train: Train, *, has_images: bool) -> None:
+        """Take our attention and cross-entropy, wherever they give what the model's own do."""
+        self._compiles, self._has_plain_head = train.compile, has_plain_head(self.model)
+        if self._takes_packs and not has_images and use_packed_attention(self.model):
+            for predictor in self.predictors:
+                predictor.body.set_attn_implementation(PACKED)
 
     def forward(
         self,
@@ -125,54 +142,70 @@ class CausalLM(Wrapper):
         images: Mapping[str, Tensor] | None = None,
         teacher: Teacher | None = None,
         ahead: Tensor | None = None,
+        samples: Array | None = None,
+        targets: Sequence[Targets] = (),
+        summed: bool = False,
     ) -> TokenLosses:
-        """Return the loss of each label. `images` is what the processor makes of those alone.
+        """Return the loss of each label. Once it `teaches`, those are its last hidden states.
 
-        Once it `teaches`, the losses are its last hidden states.
+        Args:
+            inputs: `[batch, sequence]`, like the next two.
+            labels: The token after each.
+            positions: Each token's place in its sample.
+            images: What the processor makes of those alone.
+            teacher: Also return the divergences from it.
+            ahead: The inputs and labels of the `predictors`.
+            samples: Numbers that tell the samples apart, so that the host need not wait for them.
+            targets: The labels that count, for each depth. Without them, it makes all logits.
+            summed: The losses' sum will do.
         """
         options: dict[str, Any] = {"output_router_logits": True} if self._balancing else {}
-        is_packed = self._takes_packs and not images
-        starts = (positions.flatten() == 0).nonzero().flatten()[1:].cpu()
-
-        def rows(packs: Tensor, padding: int = 0) -> Tensor:
-            samples = [*packs.flatten().tensor_split(starts)]
-            return packs if is_packed else pad_sequence(samples, True, padding)
-
-        inputs, real = rows(inputs), None if is_packed else rows(positions >= 0).flatten()
-
-        def losses_of(logits: Tensor, labels: Tensor) -> Tensor:
-            targets = rows(labels, IGNORED).flatten()
-            losses = cross_entropy(logits.flatten(end_dim=1).float(), targets, reduction="none")
-            # FSDP2 warns of an output that is a view.
-            return (losses if real is None else losses[real]).view_as(positions).clone()
-
-        if is_packed:
+        samples = (positions == 0).cumsum(dim=1).cpu().numpy() if samples is None else samples
+        rows = Rows(samples, inputs.device, packed=self._takes_packs and not images)
+        inputs = rows.spread(inputs)
+        if rows.packed:
             options["position_ids"] = positions
         if images:
             options |= _beside(inputs, images, self.model)
-        needs_hidden = teacher or self.teaches or self.predictors
-        with hidden_states(self.model) if needs_hidden else nullcontext() as kept:
-            result = self.model(input_ids=inputs, use_cache=False, **options)
+        # peft wraps an output layer whose rows it trains.
+        is_linear = type(self.model.get_output_embeddings()) is nn.Linear
+        in_chunks = bool(targets) and self._has_plain_head and is_linear
+        needs_hidden = in_chunks or teacher or self.teaches or self.predictors
+        with packing(samples) if rows.packed else nullcontext():
+            with hidden_states(self.model) if needs_hidden else nullcontext([]) as states:
+                result = self.model(input_ids=inputs, use_cache=False, **options)
+            for predictor, (tokens, _) in zip(self.predictors, () if ahead is None else ahead):  # noqa: B905
+                embedded = self.model.get_input_embeddings()(rows.spread(tokens))
+                states.append(predictor(states[-1], embedded, options.get("position_ids")))
         # Llama 4's config has the weight of a loss that its model does not compute.
         unweighted = getattr(result, "aux_loss", None) if self._balancing else None
         if self._must_balance and unweighted is None:
             raise _no_balancing()
         balancing = None if unweighted is None else self._balancing * unweighted
-        if not kept:
-            return TokenLosses(losses_of(result.logits, labels), balancing)
-        head = head_of(self.model)
-        if ahead is not None:
-            states = [kept[0].view(*inputs.shape, -1)]
-            for predictor, tokens in zip(self.predictors, ahead[:, 0], strict=True):
-                embedded = self.model.get_input_embeddings()(rows(tokens))
-                states.append(predictor(states[-1], embedded, options.get("position_ids")))
-            first, *further = map(losses_of, map(head.logits, states), [labels, *ahead[:, 1]])
-            return TokenLosses(first, balancing, further=torch.stack(further))
-        hidden = kept[0] if real is None else kept[0][real]
-        if not teacher:
-            return TokenLosses(hidden.clone())
-        losses, divergences = distilled(hidden, head, teacher, labels)
-        return TokenLosses(losses, balancing, divergences)
+        if not states:
+            return TokenLosses(_losses(rows.packs(result.logits), labels), balancing)
+
+        head, states = head_of(self.model), [*map(rows.packs, states)]
+        if self.teaches:
+            return TokenLosses(states[0].flatten(end_dim=1).clone())
+        if teacher:
+            losses, divergences = distilled(states[0].flatten(end_dim=1), head, teacher, labels)
+            return TokenLosses(losses, balancing, divergences)
+        if in_chunks:
+            of_depth = partial(cross_entropy, head=head, summed=summed, compiled=self._compiles)
+            first, *further = (of_depth(s, targets=t) for s, t in zip(states, targets, strict=True))
+        else:
+            all_labels = [labels] if ahead is None else [labels, *ahead[:, 1]]
+            first, *further = map(_losses, map(head.logits, states), all_labels)
+        return TokenLosses(first, balancing, further=torch.stack(further) if further else None)
+
+
+def _losses(logits: Tensor, labels: Tensor) -> Tensor:
+    flat = logits.flatten(end_dim=1).float()
+    # FSDP2 warns of an output that is a view.
+    return (
+        functional.cross_entropy(flat, labels.flatten(), reduction="none").view_as(labels).clone()
+    )
 
 
 def _no_balancing() -> ModelFault:
@@ -224,32 +257,6 @@ def _beside(inputs: Tensor, images: Mapping[str, Tensor], model: Any) -> dict[st
         elif name not in ("input_ids", "attention_mask"):
             arguments[name] = value.to(dtype) if value.is_floating_point() else value
     return arguments
-
-
-def flops_of(model: Any, train: Train) -> float:
-    """Count the operations of training a model of transformers on one token."""
-    config, table = model.config.get_text_config(), model.get_input_embeddings().weight
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-    weights = table.numel() * (model.get_output_embeddings().weight is table)
-    text = {id(weight) for weight in model.get_decoder().parameters()} if vision_of(model) else None
-    for name, weight in model.named_parameters():
-        is_text = text is None or id(weight) in text or "lm_head" in name
-        if is_text and id(weight) not in tables and ".lora_" not in name:
-            # Each routed expert has one entry of the first axis, and a token passes a few.
-            chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
-            weights += weight.numel() * (chosen / len(weight) if chosen else 1)
-    return training_flops(weights, _attention_width(config), train)
-
-
-def _attention_width(config: Any) -> float:
-    """Count as `Kind.attention_width` does, over all layers. Unusual attention is left out."""
-    try:
-        heads = config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size / heads
-        width = getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)
-        return config.num_hidden_layers * heads * width
-    except (AttributeError, RuntimeError, TypeError):  # It has none, or its layers differ.
-        return 0
 
 
 @torch.no_grad()

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ...faults import ModelFault
-from ...objectives.distillation import Head
+from ...objectives.head import Head
 
 
 @contextmanager
 def hidden_states(model: Any) -> Generator[list[Tensor]]:
-    """Yield a list that gets the last hidden states, one for each token."""
+    """Yield a list that gets the last hidden states, as `[batch, sequence, width]`."""
     kept: list[Tensor] = []
 
     def keep(_layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        kept.append(inputs[0].flatten(end_dim=1))
+        kept.append(inputs[0])
         return inputs[0][:, :1]
 
     with model.get_output_embeddings().register_forward_pre_hook(keep):
@@ -35,18 +35,25 @@ def head_of(model: Any) -> Head:
 
 
 @torch.no_grad()
+def has_plain_head(model: Any) -> bool:
+    """Try whether `head_of` a model makes its logits."""
+    tokens, was_training = torch.arange(3, 7)[None], model.training
+    expected = model.eval()(input_ids=tokens, use_cache=False).logits
+    try:
+        with hidden_states(model) as kept:
+            model(input_ids=tokens, use_cache=False)
+        (found,) = map(head_of(model).logits, kept)
+    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
+        return False
+    finally:
+        model.train(was_training)
+    is_alike = found.shape == expected.shape
+    return is_alike and bool((found - expected).abs().max() <= 1e-5 * expected.abs().max())
+
+
 def check_head(model: Any, role: str) -> None:
     """Refuse a model whose logits are made in another way."""
-    tokens, was_training = torch.arange(3, 7)[None], model.training
-    expected = model.eval()(input_ids=tokens, use_cache=False).logits[0]
-    with hidden_states(model) as kept:
-        model(input_ids=tokens, use_cache=False)
-    found = head_of(model).logits(kept[0]) if kept else torch.empty(0)
-    model.train(was_training)
-    if (
-        found.shape != expected.shape
-        or (found - expected).abs().max() > 1e-5 * expected.abs().max()
-    ):
+    if not has_plain_head(model):
         raise ModelFault(
             f"the {role}, a {model.config.model_type}, makes its logits in an unknown way",
             "Distill with train.backend=megatron, if that has its family.",

@@ -19,12 +19,12 @@ from ...plugins.contracts import check_fields
 from .. import adapters
 from ..checkpoints import Progress
 from ..learner import Learner
-from .building import model_of
+from .building import sharded_model
 from .causal import CausalLM
+from .costs import model_costs
 from .optimizer import Optimizer
 from .reference import reference_of
 from .saving import SAVED_LOSS, SavedLoss, Saver
-from .sharding import shard
 
 
 class Fsdp2Learner(Learner):
@@ -32,10 +32,9 @@ class Fsdp2Learner(Learner):
 
     def __init__(self, job: Job, objective: Objective[Any], steps_done: int) -> None:
         super().__init__(job, objective)
-        self.model: Any = model_of(job)
+        self.model: Any = sharded_model(job)
         if isinstance(self.model, CausalLM):
-            self.flops_per_token = self.model.flops_per_token(job.profile.train)
-        shard(self.model, job.profile)
+            self.costs = model_costs(self.model.model, job.profile.train)
         self._reference = reference_of(job, objective, self.model)
         self._optimizer = Optimizer(self.model, job.profile)
         self._saver = Saver(job, self.model, self._optimizer)
@@ -43,7 +42,7 @@ class Fsdp2Learner(Learner):
             self._saver.load(steps_done)
 
     @override
-    def differentiate(self, batch: Any, step: int) -> tuple[float, dict[str, float]]:
+    def _backward(self, batch: Any, step: int) -> Totals:
         totals, parts = Totals(self.objective), list(self._own_rows())
         whole = self.objective.of_batch(batch)
         for rows in parts:
@@ -52,10 +51,11 @@ class Fsdp2Learner(Learner):
             seed_forward(self.job, step, rows)
             totals.add(loss := self._forward(fields, self.job.micro_batch, whole))
             (loss.total + loss.penalty).backward()
-        mean, metrics, count = totals.over_ranks()
         # Only now is it known by how many items to divide. FSDP2 has divided by the ranks.
-        self._optimizer.finish_gradients(dist.get_world_size() / count)
-        return mean, metrics
+        self._optimizer.finish_gradients(
+            (dist.get_world_size() / totals.over_ranks().items).float()
+        )
+        return totals
 
     @override
     def _fetch(self, batch: Any) -> None:

@@ -6,15 +6,11 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from ....common.device import device
 from ...job import Job
 from ...objectives.base import Objective
 from ...objectives.distillation import Teacher
 from ..learner import FirstValues
-from .building import model_of
-from .causal import CausalLM
-from .heads import check_head, head_of
-from .sharding import shard
+from .building import sharded_model, sharded_teacher
 
 #: Runs a micro-batch's fields. Returns further arguments of the model, and fields of the loss.
 type Reference = Callable[[Mapping[str, Any]], tuple[dict[str, Any], dict[str, Any]]]
@@ -25,7 +21,7 @@ def reference_of(job: Job, objective: Objective[Any], trained: Any) -> Reference
     if objective.reference != "start":
         return objective.reference and _teacher(job)
     adapts = job.profile.train.adapts
-    model = trained if adapts else _frozen(model_of(job), job)
+    model = trained if adapts else sharded_model(job, frozen=True)
     first = FirstValues(weight for weight in model.parameters() if weight.requires_grad)
 
     @torch.no_grad()
@@ -42,17 +38,7 @@ def reference_of(job: Job, objective: Objective[Any], trained: Any) -> Reference
 
 
 def _teacher(job: Job) -> Reference:
-    assert job.teacher
-    model: Any = CausalLM.from_pretrained(job.teacher, balancing_loss=0)
-    check_head(model.model, "teacher")
-    # Every rank holds the whole head, which the student's pass reads.
-    head, dtype = head_of(model.model), getattr(torch, job.profile.train.dtype)
-    weight, bias = (
-        t if t is None else t.detach().to(device(), dtype, copy=True)
-        for t in (head.weight, head.bias)
-    )
-    head, model.teaches = head._replace(weight=weight, bias=bias), True
-    _frozen(model, job)
+    model, head = sharded_teacher(job)
 
     @torch.no_grad()
     def run(fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -68,8 +54,3 @@ def _reshard(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-
-
-def _frozen(model: Any, job: Job) -> Any:
-    shard(model.requires_grad_(False).eval(), job.profile.changing(parallel={"recompute": "none"}))
-    return model

@@ -21,12 +21,15 @@ from ....common.device import device
 from ....profiles.settings import Profile
 from ...faults import ModelFault
 from ...objectives.base import TokenLosses
-from ...plugins.contracts import output_of
+from ...plugins.contracts import output_of, unwrapped
+from .own_rows import OwnRows
 
 
-def shard(model: nn.Module, profile: Profile) -> None:
+def shard(model: nn.Module, profile: Profile, own: OwnRows | None = None) -> None:
     """Shard a model in place. From then on it returns a tuple, such as an `Output`."""
     _check_same_on_all_ranks(model)
+    if own:
+        own.hollow_out()
     replicas, ranks = profile.fsdp.replicas, dist.get_world_size()
     sizes = {"replicate": replicas} if replicas > 1 else {}
     sizes["shard"] = ranks // replicas
@@ -42,23 +45,30 @@ def shard(model: nn.Module, profile: Profile) -> None:
     for scalar in scalars:
         scalar.data = scalar.data.to(device())
 
-    def make_unit(module: nn.Module, **own: Any) -> None:
+    def make_unit(module: nn.Module, **more: Any) -> None:
         # Ranks that use different parameters would otherwise add up unrelated gradients.
         reduces_unused = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
         if ranks > 1 and not reduces_unused:  # torch 2.11 lacks it.
             module.register_forward_hook(_give_gradients_to_all)
-        unit: Any = fully_shard(module, **options, **own)
+        unit: Any = fully_shard(module, **options, **more)
         if reduces_unused:
             unit.set_reduce_scatter_unused_params(True, recurse=False)
 
     # Inner blocks first, or the outer ones would take their parameters.
-    for name, block in reversed(blocks_of(model).items()):
+    for name, block in reversed((blocks := blocks_of(model)).items()):
+        if profile.train.compile:
+            block.forward = torch.compile(block.forward)
         if profile.parallel.recompute == "full":
             model.set_submodule(name, block := checkpoint_wrapper(block))
         make_unit(block, reshard_after_forward=profile.fsdp.reshard_after_forward)
     # Before FSDP2's own hook, which finds tensors in a tuple but not in just any object.
     model.register_forward_hook(_as_tuple)
     make_unit(model)
+    if profile.train.compile and not blocks:
+        inner = unwrapped(model)
+        inner.forward = torch.compile(inner.forward)
+    if own:
+        own.fill(model, new_magnitudes=not profile.lora.init)
 
 
 def _as_tuple(_model: nn.Module, _arguments: object, result: object) -> object:

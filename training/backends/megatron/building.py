@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.tensor_parallel import layers as linears
 
 from ....bridge.architecture import Architecture
 from ....bridge.kinds.attention import Attention, needs_torch_attention
 from ....bridge.kinds.sparse import SparseAttention
 from ....bridge.model.build import build_chunks, transformer_config
+from ....bridge.model.grouped import group_experts
 from ....bridge.vision.config import Vision
 from ....common.errors import InputError
 from ....common.extensions import ENGINE, engine_problem, has_compiler, has_engine
@@ -30,12 +32,14 @@ class Built:
     """A model without its weights.
 
     Attributes:
+        model: Its architecture.
         config: Its `TransformerConfig`.
         chunks: One model for each virtual stage of this rank.
         end_to_end: Whether it takes packs as one sequence with the samples' bounds.
         micro_batch: The sequences in one forward pass.
     """
 
+    model: Architecture
     config: Any
     chunks: list[Any]
     end_to_end: bool
@@ -48,6 +52,9 @@ def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> 
     if torch.cuda.is_available() and not has_compiler():
         _note(job, "warning: Triton's kernels are off; install gcc and Python's headers")
     settings = configs.transformer_settings(model, profile, job.layout, engine=engine)
+    if engine:
+        # The only local linear is then the output layer. It asks for Apex, and is never called.
+        vars(linears)["_grad_accum_fusion_available"] = True
     try:
         config = transformer_config(model, getattr(torch, profile.train.dtype), settings)
         its_attention = engine and _chooses_engine_attention(model, config, job, vision)
@@ -63,11 +70,13 @@ def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> 
             f"Megatron-Core refuses these settings: {error}",
             "Change megatron.*, parallel.* or train.layers.",
         ) from error
+    for chunk in chunks:
+        group_experts(chunk)
     end_to_end = its_attention and profile.data.packing
     # Joined and then cut over tensor-parallel ranks, sequences would share a balancing loss.
     one_by_one = end_to_end and config.sequence_parallel and config.moe_aux_loss_coeff
     rows = 1 if one_by_one else job.micro_batch
-    built = Built(config, chunks, end_to_end, rows * profile.train.sequences_per_row)
+    built = Built(model, config, chunks, end_to_end, rows * profile.train.sequences_per_row)
     if config.tp_comm_overlap:
         from megatron.training.initialize import _initialize_tp_communicators
 
@@ -129,7 +138,7 @@ def _chooses_engine_attention(
     _note(
         job,
         f"warning: Transformer Engine has no fused kernel for {lacking}, so its layers get "
-        "PyTorch's attention, whose memory can grow with the square of train.seq_len",
+        "PyTorch's attention",
     )
     return False
 

@@ -35,9 +35,14 @@ def transformer_settings(
     parallel, train = profile.parallel, profile.train
     settings: dict[str, Any] = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
     settings |= _RECOMPUTE[parallel.recompute]
-    if not (engine or torch.cuda.is_available()):
-        # On a GPU, the local linears would need Apex for this.
-        settings["gradient_accumulation_fusion"] = True
+    # On a GPU, the local linears would need Apex for this, and the embedding needs Triton.
+    can_fuse = not torch.cuda.is_available() or (engine and has_compiler())
+    settings["gradient_accumulation_fusion"] = can_fuse
+    settings["deallocate_pipeline_outputs"] = True
+    # Unless Megatron compiles it, its fused activation is the slower one.
+    is_compiled = train.compile or (torch.cuda.is_available() and has_compiler())
+    is_swiglu = model.gated_linear_unit and model.activation_func == "silu"
+    settings["bias_activation_fusion"] = is_swiglu and (engine or is_compiled)
     if ends := stage_ends(model, profile, layout):
         settings["num_layers_in_first_pipeline_stage"] = ends[0]
         settings["num_layers_in_last_pipeline_stage"] = ends[1]
@@ -54,19 +59,18 @@ def transformer_settings(
         }
         if train.adapts:
             settings["moe_router_bias_update_rate"] = 0.0
-    return settings | (_engine_settings(model, train) if engine else {}) | profile.megatron
+    settings |= (_engine_settings(model, train) if engine else {}) | profile.megatron
+    # The output layer's gradient is computed with the loss, so none is left to defer.
+    return settings | {"defer_embedding_wgrad_compute": False}
 
 
 def _engine_settings(model: Architecture, train: Train) -> dict[str, Any]:
-    swiglu = model.gated_linear_unit and model.activation_func == "silu"
     settings: dict[str, Any] = {
         "transformer_impl": "transformer_engine",
         "apply_rope_fusion": model.position_embedding_type == "rope"
         and not model.multi_latent_attention,
-        "bias_activation_fusion": swiglu,
         # Grouped experts with biases refuse it.
         "bias_dropout_fusion": not (model.num_moe_experts and model.add_bias_linear),
-        "cross_entropy_loss_fusion": True,
     }
     if model.num_moe_experts:
         settings |= {"moe_grouped_gemm": True, "moe_permute_fusion": has_compiler()}
@@ -86,6 +90,7 @@ def ddp_config(profile: Profile, layout: Layout) -> DistributedDataParallelConfi
     overlap = pays and torch.cuda.is_available() if parallel.overlap is None else parallel.overlap
     return DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
+        average_in_collective=torch.cuda.is_available(),
         use_distributed_optimizer=sharded,
         overlap_grad_reduce=overlap,
         overlap_param_gather=overlap and sharded,

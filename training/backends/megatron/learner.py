@@ -32,7 +32,7 @@ from ...data.images.loader import Loader
 from ...job import Job
 from ...objectives.base import BALANCING, Objective, TokenLosses, Totals
 from ...planning.checks import trained_model
-from ...planning.costs import flops_per_token
+from ...planning.costs import costs_of
 from .. import adapters, checkpoints
 from ..checkpoints import Progress
 from ..freezing import frozen_sources
@@ -40,8 +40,10 @@ from ..learner import FirstValues, Learner
 from ..merging import Base
 from . import configs
 from .building import build_model
+from .compiling import compile_layers
 from .expert_lora import ExpertAdapter
 from .freezing import freeze, unchanged
+from .heads import losses_of
 from .lora import Adapter, add_adapters
 from .microbatches import MicroBatch, micro_batches, own_rows
 from .prediction import PREDICTION, first_weights
@@ -79,7 +81,7 @@ class MegatronLearner(Learner):
             if job.prediction_depths
             else grown.plan()
         )
-        self.flops_per_token = flops_per_token(self._model, profile)
+        self.costs = costs_of(self._model, profile.train)
 
         self._built = build_model(self._model, job, hf_config.vision if sees else None)
         self._images = Loader(job.assets) if sees else None
@@ -114,6 +116,8 @@ class MegatronLearner(Learner):
         if saved:
             self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
         self._saver = Saver(self._model, hf_config.prefix, background=profile.train.background_save)
+        if profile.train.compile:
+            compile_layers(self.chunks)
 
     def _load_weights(self, saved: TensorStore | None) -> None:
         job, train = self.job, self.job.profile.train
@@ -167,7 +171,7 @@ class MegatronLearner(Learner):
         return Reference(job, built)
 
     @override
-    def differentiate(self, batch: Batch, step: int) -> tuple[float, dict[str, float]]:
+    def _backward(self, batch: Batch, step: int) -> Totals:
         self._seed(step)
         for replica in self._replicas:
             replica.zero_grad_buffer()
@@ -176,7 +180,7 @@ class MegatronLearner(Learner):
         for adapter in self._adapters:
             if isinstance(adapter, TokenAdapter):
                 adapter.finish_gradient()
-        return totals.over_ranks()[:2]
+        return totals.over_ranks()
 
     @override
     def _fetch(self, batch: Batch) -> None:
@@ -263,6 +267,13 @@ class MegatronLearner(Learner):
         )
         for part in parts:
             part.fields.update(whole)
+            part.arguments["output_processor"] = partial(
+                losses_of,
+                self._model,
+                part.targets,
+                summed=self.objective.sums_losses,
+                compiled=self.job.profile.train.compile,
+            )
         if self._reference:
             self._reference.add_to(parts, batch, self._images)
         # Megatron takes the mean over micro-batches and replicas. This makes it one over items.
@@ -280,13 +291,13 @@ class MegatronLearner(Learner):
     def _forward(
         self, totals: Totals, weight: float, parts: Iterator[MicroBatch], model: Any
     ) -> tuple[Tensor, Any]:
-        (arguments, fields), layout = next(parts), self.job.layout
+        (arguments, fields, _), layout = next(parts), self.job.layout
         fields["group"] = parallel_state.get_context_parallel_group()
         rows = self._built.micro_batch // self.job.profile.train.sequences_per_row
 
         def minimized(losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             output = TokenLosses(losses)
-            if "output_processor" in arguments:
+            if self.objective.reference == "teacher":
                 output = TokenLosses(losses[0], divergences=losses[1])
             elif "ahead" in arguments:
                 output = TokenLosses(losses[0], further=losses[1:])

@@ -13,16 +13,18 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from ....bridge.model.attention import own_positions
-from ....common.device import device
+from ....common.device import device, on_device
 from ...data.batches import Batch
 from ...data.images.loader import Loader
+from ...objectives.head import Targets
 
 
 class MicroBatch(NamedTuple):
-    """The arguments of one forward pass, and the fields of its loss."""
+    """The arguments of one forward pass, the fields of its loss, and its labels for each depth."""
 
     arguments: dict[str, Any]
     fields: dict[str, Any]
+    targets: list[Targets]
 
     @property
     def labels(self) -> Tensor:
@@ -59,7 +61,8 @@ def micro_batches(
         if depths:
             ahead = torch.from_numpy(part.ahead(depths))
             ahead = ahead.flatten(2)[:, :, None] if end_to_end else ahead[..., _own_places(ahead)]
-            found[-1].arguments["ahead"] = found[-1].fields["ahead"] = ahead.to(device())
+            found[-1].arguments.update(on_device({"ahead": ahead}))
+            found[-1].targets.extend(map(Targets.of, ahead[:, 1].numpy()))
     return found
 
 
@@ -86,8 +89,8 @@ def _own_places(sequences: Tensor) -> Tensor:
 
 def _stacked(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
     samples, places = (positions == 0).cumsum(dim=1), _own_places(inputs)
-    # With one sample to a sequence, the causal kernels need no mask.
-    mask = samples.to(device()) if samples.max() > 1 else None
+    # It stays on the host, where the layers read it without waiting for the device.
+    mask = samples if samples.max() > 1 else None
     return _on_device(inputs[:, places], labels[:, places], positions[:, places], mask, None)
 
 
@@ -112,11 +115,6 @@ def _joined(inputs: Tensor, labels: Tensor, positions: Tensor) -> MicroBatch:
 def _on_device(
     inputs: Tensor, labels: Tensor, positions: Tensor, mask: Tensor | None, packed: Any
 ) -> MicroBatch:
-    arguments = {
-        "input_ids": inputs.to(device()),
-        "position_ids": positions.to(device()),
-        "labels": labels.clamp(min=0).to(device()),
-        "attention_mask": mask,
-        "packed_seq_params": packed,
-    }
-    return MicroBatch(arguments, {"labels": labels.to(device())})
+    arguments = on_device({"input_ids": inputs, "position_ids": positions})
+    arguments |= {"attention_mask": mask, "packed_seq_params": packed}
+    return MicroBatch(arguments, on_device({"labels": labels}), [Targets.of(labels.numpy())])

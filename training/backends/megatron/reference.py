@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor
@@ -21,11 +20,12 @@ from ....bridge.vision.config import Vision
 from ...data.batches import Batch
 from ...data.images.loader import Loader
 from ...job import Job
-from ...objectives.distillation import Head, Teacher, distilled
+from ...objectives.distillation import Teacher, distilled
 from ...planning.checks import for_teacher
 from ...planning.teacher import open_teacher
 from ..learner import FirstValues
 from .building import Built, build_model
+from .heads import group_of, head_of, hidden_of, losses_of
 from .microbatches import MicroBatch, micro_batches
 from .shards import fill, shards_of
 
@@ -67,7 +67,7 @@ class Reference:
             return output.new_zeros(()), {}
 
         def forward(each: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Any]:
-            return model(**next(each).arguments, **self._arguments()), keep
+            return model(**(part := next(each)).arguments, output_processor=self._head(part)), keep
 
         was_training = built.chunks[0].training
         for model in self._models:
@@ -81,8 +81,9 @@ class Reference:
             for part, output in zip(parts, torch.cat(outputs).split(sizes), strict=True):
                 self._give(part, output)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {}
+    def _head(self, part: MicroBatch) -> Callable[..., Tensor]:
+        compiled = self._job.profile.train.compile
+        return partial(losses_of, self._built.model, part.targets, summed=False, compiled=compiled)
 
     def _give(self, part: MicroBatch, output: Tensor) -> None:
         part.fields["reference"] = output.view_as(part.labels)
@@ -111,36 +112,16 @@ class Teaching(Reference):
         own = job.model_copy(update={"profile": for_teacher(job.profile)})
         super().__init__(job, frozen(model, own, plan, weights))
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"output_processor": lambda **given: _whole(given).transpose(0, 1)}
+    def _head(self, part: MicroBatch) -> Callable[..., Tensor]:
+        return hidden_of
 
     def _give(self, part: MicroBatch, output: Tensor) -> None:
         last = self._built.chunks[-1]
-        weight = last.output_layer.weight
-        head = _head(
-            self._teacher, last.shared_embedding_or_output_weight() if weight is None else weight
-        )
+        head = head_of(self._teacher, last.output_layer, last.shared_embedding_or_output_weight())
         teacher = Teacher(output, head, self._job.profile.distill.temperature)
         part.arguments["output_processor"] = partial(self._losses, teacher, part.labels)
 
     def _losses(self, teacher: Teacher, counted: Tensor, **given: Any) -> Tensor:
-        layer, weight = given["output_layer"], given["output_weight"]
-        with torch.no_grad():  # Megatron's DDP gathers a module's weights when that is called.
-            layer(given["hidden_states"][:1].detach(), weight=weight)
-        head = _head(self._student, layer.weight if weight is None else weight)
-        hidden = _whole(given).transpose(0, 1).flatten(end_dim=1)
-        group = layer.tp_group if layer.tp_group.size() > 1 else None
-        return torch.stack(distilled(hidden, head, teacher, counted, group))
-
-
-def _whole(given: dict[str, Any]) -> Any:
-    """Return the hidden states that each tensor-parallel rank multiplies with its rows."""
-    if given["config"].sequence_parallel:
-        return tensor_parallel.gather_from_sequence_parallel_region(given["hidden_states"])
-    return tensor_parallel.copy_to_tensor_model_parallel_region(given["hidden_states"])
-
-
-def _head(model: Architecture, weight: Tensor) -> Head:
-    return Head(
-        weight, model.vocab_size, None, 1 / model.logits_divisor, model.final_logit_softcapping
-    )
+        layer, hidden = given["output_layer"], hidden_of(**given).flatten(end_dim=1)
+        head = head_of(self._student, layer, given["output_weight"])
+        return torch.stack(distilled(hidden, head, teacher, counted, group_of(layer)))

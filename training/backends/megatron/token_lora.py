@@ -54,15 +54,9 @@ class TokenAdapter(nn.Module):
             return output + scatter(added.transpose(0, 1).contiguous())
         return output + tensor_parallel.reduce_from_tensor_model_parallel_region(added)
 
-    def score(self, module: Any, inputs: tuple[Tensor], output: Any) -> Any:
-        """Add its tokens' logits to the output layer's."""
-        whole: Any = (
-            tensor_parallel.gather_from_sequence_parallel_region
-            if module.sequence_parallel
-            else tensor_parallel.copy_to_tensor_model_parallel_region
-        )
-        logits = whole(inputs[0]) @ self.rows[self._own].T
-        return output[0].index_add(-1, self._places, logits), output[1]
+    def with_rows(self, table: Tensor) -> Tensor:
+        """Return a copy of the table that has its rows again."""
+        return table.index_copy(0, self._places, self.rows[self._own])
 
     def finish_gradient(self) -> None:
         """Add the other stage's gradient, if the table is tied to one there."""
@@ -73,7 +67,7 @@ class TokenAdapter(nn.Module):
     def merges(self) -> Iterator[tuple[Tensor, Callable[[], Tensor]]]:
         """Yield the frozen table, with what puts the rows back."""
         (table,) = self._holder
-        yield table, lambda: table.index_copy(0, self._places, self.rows.data[self._own])
+        yield table, lambda: self.with_rows(table).detach()
 
     def by_peft_name(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the parameter."""
@@ -92,5 +86,5 @@ def adapt_tokens(
     if chunk.post_process:
         if (head := chunk.output_layer.weight) is not None:
             found.append(TokenAdapter(head, tables.get(OUTPUT, tables[EMBEDDING]), tokens))
-        chunk.output_layer.register_forward_hook(found[-1].score, prepend=True)
+        chunk.output_layer.with_adapted_rows = found[-1].with_rows
     return found
