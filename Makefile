@@ -27,7 +27,9 @@ test-libraries:
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/training.py --profile gpu --set train.seq_len=2048 --set train.global_batch=8
+	for shape in llama-3.2-1b qwen3-30b-a3b-3-layers; do \
+		$(BIN)/python benchmarks/training.py --random $$shape --profile gpu --set train.seq_len=2048 \
+			--set train.global_batch=8 --sides megatron-compiled fsdp2-compiled plain-compiled || exit; done
 
 gpu-bundle: install
 	$(BIN)/python tests/bundle/gather.py $(UV) tool run --python $(BIN)/python pip

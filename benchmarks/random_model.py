@@ -44,6 +44,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _LLAMA_3
     | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
     | {"tie_word_embeddings": False, "rope_scaling": _ROPE | {"factor": 8.0}},
+    "qwen3-30b-a3b-3-layers": _LLAMA_3
+    | {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"], "vocab_size": 151936}
+    | {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 3, "head_dim": 128}
+    | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
     "smollm2-135m": _LLAMA_3
     | {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
     | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}

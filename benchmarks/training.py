@@ -17,10 +17,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from random_model import SHAPES, write_model
+from turns import Span, in_turns, seconds_within
 
 from megaferry.bridge import AutoBridge
 from megaferry.bridge.hf import hub
@@ -60,15 +62,16 @@ def measure(job: Job, side: str, source: str) -> dict[str, Any]:
     import torch
 
     from megaferry.training.backends.base import backend_of
-    from megaferry.training.measuring import matmul_rate, peak_of_all_ranks
+    from megaferry.training.measuring import peak_of_all_ranks
     from megaferry.training.objectives import objective_of
 
     objective, train, figures = objective_of(job), job.profile.train, dict[str, Any]()
     batches = [objective.batches.at(step) for step in range(1, train.steps + 1)]
+    ends, learned, on_gpu = list[float](), [b.learned for b in batches], torch.cuda.is_available()
     if side in _TRL:
         from training_peers import trl_steps
 
-        seconds, learned = zip(*trl_steps(source, job, batches, side), strict=True)
+        ends, learned = trl_steps(source, job, batches, side)
     else:
         if side in _OURS:
             step = (learner := backend_of(job.profile).learner(job, objective, 0)).step
@@ -76,27 +79,30 @@ def measure(job: Job, side: str, source: str) -> dict[str, Any]:
             from training_peers import plain_loop
 
             step = plain_loop(source, job, compiled=side.endswith("compiled"))
-        steps = (seconds_of(partial(step, batch, n)) for n, batch in enumerate(batches, 1))
-        seconds, results = zip(*steps, strict=True)
-        learned, figures["last_loss"] = [batch.learned for batch in batches], results[-1][0]
+        for number, batch in enumerate(batches, 1):
+            figures["last_loss"] = seconds_of(partial(step, batch, number))[1][0]
+            ends.append(time.monotonic())
         if not math.isfinite(figures["last_loss"]):
             raise FloatingPointError("training diverged")
-    on_gpu, host = torch.cuda.is_available(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # The first step allocates the optimizer's state, and compiles.
-    figures |= {
-        "device": torch.cuda.get_device_name() if on_gpu else "cpu",
-        "learned_tokens_per_s": round(sum(learned[1:]) / sum(seconds[1:]), 1),
-        "peak_mib": (torch.cuda.max_memory_allocated() >> 10 if on_gpu else host) >> 10,
-        "step_seconds": [round(each, 3) for each in seconds],
-    }
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    figures["device"] = torch.cuda.get_device_name() if on_gpu else "cpu"
+    figures["peak_mib"] = (torch.cuda.max_memory_allocated() >> 10 if on_gpu else host) >> 10
     if side in _OURS:
-        taken = sum(seconds[1:])
-        flops = sum(objective.speeds(b, taken, learner.costs)["flops_per_s"] for b in batches[1:])
-        figures["mfu"] = round(flops / peak_of_all_ranks(job.profile), 3)
-        figures["matmul_gflops"] = round(matmul_rate(getattr(torch, train.dtype)) / 1e9)
+        flops = sum(objective.speeds(b, 1, learner.costs)["flops_per_s"] for b in batches[1:])
+        figures |= {"flops": flops, "peak_gflops": round(peak_of_all_ranks(job.profile) / 1e9)}
     if side in _OURS and "BENCHMARK_DETECTION" in os.environ:
-        detection = detection_seconds(job, step, objective.batches)
-        figures["detection_share_of_step"] = detection / seconds[-1]
+        figures["detection_seconds"] = detection_seconds(job, step, objective.batches)
+    # The first step allocates the optimizer's state, and compiles.
+    return figures | {"ends": ends, "learned": sum(learned[1:])}
+
+
+def with_rates(figures: dict[str, Any], turns: list[Span]) -> dict[str, Any]:
+    """Divide what a side has done by the time in which it could run."""
+    seconds = [seconds_within(span, turns) for span in pairwise(figures.pop("ends"))]
+    figures["step_seconds"] = [round(each, 3) for each in seconds]
+    figures["learned_tokens_per_s"] = round(figures.pop("learned") / sum(seconds), 1)
+    if flops := figures.pop("flops", None):
+        figures["mfu"] = round(flops / sum(seconds) / figures["peak_gflops"] / 1e9, 3)
     return figures
 
 
@@ -156,6 +162,7 @@ def main() -> None:
     parser.add_argument("--chats", action="store_true", help="SFT on chats of uneven length")
     sides = [*_OURS, "plain", "plain-compiled", *_TRL]
     parser.add_argument("--sides", nargs="+", choices=sides, default=["megatron", "plain"])
+    parser.add_argument("--in-turns", action="store_true", help="all at once, on a noisy CPU")
     parser.add_argument("--detection", action="store_true", help="also time straggler detection")
     parser.add_argument("--profile", action="append", default=[])
     parser.add_argument("--set", action="append", default=[])
@@ -173,6 +180,7 @@ def main() -> None:
         paths = filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
         environment = {"PYTHONPATH": os.pathsep.join(paths), "BENCHMARK_SOURCE": str(source)}
         environment |= {"BENCHMARK_DETECTION": "1"} if given.detection else {}
+        launches: dict[str, Any] = {}
         for side in given.sides:
             profile = load_profile(given.profile, [*settings, *_OURS.get(side, ())])
             start = source if profile.train.backend == "fsdp2" else checkpoint
@@ -181,13 +189,18 @@ def main() -> None:
             )
             if side not in _OURS and job.layout.ranks > 1:
                 sys.exit(f"{side} runs on one rank; leave it out of --sides")
-            ended = launch(
-                Path(__file__).stem, job.workspace, job.layout.ranks, environment=environment
-            )
+            where = Path(__file__).stem, job.workspace, job.layout.ranks
+            launches[side] = partial(launch, *where, environment=environment)
+        if given.in_turns:
+            results = in_turns(launches)
+        else:
+            results = {side: (start(), [(0, math.inf)]) for side, start in launches.items()}
+        for side, (ended, turns) in results.items():
             if ended.exit_code:  # The log goes with the scratch folder.
                 failures.append(f"{side} failed:\n{ended.log.read_text(errors='replace')}")
             else:
-                measured[side] = json.loads((job.workspace / "result.json").read_text())
+                figures = json.loads((folder / "work" / side / "result.json").read_text())
+                measured[side] = with_rates(figures, turns)
     sys.stdout.write(json.dumps(measured, indent=2) + "\n")
     if failures:
         sys.exit("\n".join(failures))

@@ -67,8 +67,10 @@ def samples_of(batches: list[Batch]) -> list[dict[str, list[int]]]:
     return found
 
 
-def trl_steps(folder: str, job: Job, batches: list[Batch], way: str) -> list[tuple[float, int]]:
-    """Train an epoch of these batches' samples in as many steps. Return their times and labels."""
+def trl_steps(
+    folder: str, job: Job, batches: list[Batch], way: str
+) -> tuple[list[float], list[int]]:
+    """Train on these batches' samples. Return when each step ended, and how many labels it had."""
     import datasets
     import trl
 
@@ -76,7 +78,7 @@ def trl_steps(folder: str, job: Job, batches: list[Batch], way: str) -> list[tup
     rows = train.global_batch if TRL[way].get("packing") else round(len(samples) / len(batches))
     settings = {"per_device_train_batch_size": 1 if TRL[way].get("packing") else 2} | TRL[way]
     settings["gradient_accumulation_steps"] = -(-rows // settings["per_device_train_batch_size"])
-    ends, learned = [time.perf_counter()], [0]
+    ends, learned = list[float](), [0]
 
     class Counting(trl.SFTTrainer):
         def training_step(self, model: Any, inputs: Any, *others: Any) -> Any:
@@ -85,7 +87,7 @@ def trl_steps(folder: str, job: Job, batches: list[Batch], way: str) -> list[tup
 
     class Timing(transformers.TrainerCallback):
         def on_step_end(self, *_: object, **__: object) -> None:
-            ends.append(time.perf_counter())
+            ends.append(time.monotonic())
             learned.append(0)
 
     with tempfile.TemporaryDirectory() as output:
@@ -109,4 +111,4 @@ def trl_steps(folder: str, job: Job, batches: list[Batch], way: str) -> list[tup
             processing_class=transformers.AutoTokenizer.from_pretrained(folder),
             callbacks=[Timing()],
         ).train()
-    return [*zip(np.diff(ends).tolist(), learned[:-1], strict=True)]
+    return ends, learned[:-1]

@@ -43,7 +43,7 @@ class Parallel(Section):
         None, "Overlap the replicas' traffic with computing. Unset: likewise, on GPUs.", _MEGATRON
     )
     recompute: Literal["none", "selective", "full"] = setting(
-        "none", "Compute attention (`selective`) or each layer again in the backward pass."
+        "none", "Compute what is cheap (`selective`) or each layer again in the backward pass."
     )
 
 

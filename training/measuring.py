@@ -7,7 +7,7 @@ import timeit
 from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -61,6 +61,6 @@ def tracing(job: Job, steps: int) -> Generator[Callable[[], None]]:
         emit(job.workspace, Note(text=f"the profiler's trace is in {path}"))
 
     before = min(_UNTRACED, steps - traced)
-    schedule = torch.profiler.schedule(wait=0, warmup=before, active=traced, repeat=1)
+    schedule = cast("Any", torch.profiler).schedule(wait=0, warmup=before, active=traced, repeat=1)
     with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as profiler:
         yield profiler.step

@@ -81,11 +81,13 @@ class FusedAttention(DotProductAttention):
             self.softmax_offset,
         )
         # As a view, the values would keep the whole projection alive.
-        tokens = (t.transpose(0, 1).contiguous().flatten(end_dim=1) for t in (query, key, value))
+        query, key, value = (
+            t.transpose(0, 1).contiguous().flatten(end_dim=1) for t in (query, key, value)
+        )
         generators: Any = tensor_parallel.get_cuda_rng_tracker()
         own_generator = how.dropout and not self.config.sequence_parallel
         with generators.fork() if own_generator else nullcontext():
-            context = attend(*tokens, ranges=ranges, how=how)
+            context = attend(query, key, value, ranges, how)
         return context.reshape(batch, length, -1).transpose(0, 1).contiguous()
 
     def allowed(self, length: int, mask: Tensor | None, device: torch.device) -> Tensor:

@@ -17,11 +17,11 @@ class ParallelLayer(TransformerLayer):
 
     def __init__(self, *args: Any, shares_norm: bool, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._shares_norm, self._inputs = shares_norm, list[Tensor]()
+        self.shares_norm, self._inputs = shares_norm, list[Tensor]()
 
     def _run_input_layernorm(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = super()._run_input_layernorm(hidden, *args, **kwargs)
-        self._inputs = [result[0] if self._shares_norm else hidden]
+        self._inputs = [result[0] if self.shares_norm else hidden]
         return result
 
     def _forward_pre_mlp_layernorm(self, _hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

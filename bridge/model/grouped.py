@@ -37,7 +37,21 @@ def group_experts(chunk: nn.Module) -> None:
             weight = first.linear_fc2.weight
             is_aligned = not any(n * weight.element_size() % _ROW_BYTES for n in weight.shape)
             if is_aligned and has_kernel(weight):
-                experts.forward = partial(_forward, experts)
+                vars(experts)["forward"] = partial(_forward, experts)
+
+
+def activated(
+    mlp: Any, projected: tuple[Tensor, Tensor | None], probs: Tensor | None = None
+) -> Any:
+    """Return what Megatron's MLP gives its second linear, from the first one's result and bias."""
+    between: Any = SimpleNamespace(config=mlp.config, activation_func=mlp.activation_func)
+    between.linear_fc1, between.linear_fc2 = nn.Identity(), _Unbiased()
+    return MLP.forward(between, projected, probs)[0]  # pyright: ignore[reportArgumentType]
+
+
+class _Unbiased(nn.Module):
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        return hidden, None
 
 
 def _forward(experts: Any, hidden: Tensor, counts: Tensor, probs: Tensor) -> Any:
@@ -54,23 +68,19 @@ def _forward(experts: Any, hidden: Tensor, counts: Tensor, probs: Tensor) -> Any
         _Linears([expert.get_submodule(name) for expert in experts.local_experts], counts)
         for name in ("linear_fc1", "linear_fc2")
     )
-    # Megatron's own activation lies between them.
-    mlp: Any = SimpleNamespace(config=first.config, activation_func=first.activation_func)
-    mlp.linear_fc1, mlp.linear_fc2 = up, down
-    up.adds_bias = True
-    output, _ = MLP.forward(mlp, hidden, probs)
+    projected, bias = up(hidden), up.bias_of(hidden)
+    output = down(activated(first, (projected if bias is None else projected + bias, None), probs))
     bias = down.bias_of(output)
     return output if bias is None else (output + bias * probs[:, None]).type_as(output), None
 
 
-class _Linears(nn.Module):
+class _Linears:
     """One linear of each expert, for tokens that are sorted by expert."""
 
     def __init__(self, linears: Sequence[Any], counts: Tensor) -> None:
-        super().__init__()
-        self._linears, self._counts, self.adds_bias = tuple(linears), counts, False
+        self._linears, self._counts = linears, counts
 
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+    def __call__(self, hidden: Tensor) -> Tensor:
         stacked = self._stacked()
         place = stacked.untyped_storage().data_ptr()
         # Kept for the backward pass, the stack would double the experts' memory.
@@ -79,9 +89,7 @@ class _Linears(nn.Module):
             lambda t: self._stacked() if t is None else t,
         ):
             ends = self._counts.cumsum(dim=0, dtype=torch.int32)
-            output = functional.grouped_mm(hidden, stacked, offs=ends)
-        bias = self.bias_of(hidden) if self.adds_bias else None
-        return output if bias is None else output + bias, None
+            return functional.grouped_mm(hidden, stacked, offs=ends)
 
     def bias_of(self, tokens: Tensor) -> Tensor | None:
         """Return each token's, if there are any."""

@@ -1,5 +1,8 @@
 """Which keys each query of a pack sees. They are one run, so two numbers take a mask's place."""
 
+# torch is loosely typed here.
+# pyright: reportUnknownMemberType=false
+
 from functools import cached_property
 from itertools import pairwise
 

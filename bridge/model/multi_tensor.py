@@ -13,9 +13,9 @@ from torch import Tensor
 
 def use_torch_kernels() -> None:
     """Replace its stand-ins, which copy each gradient and wait for each one's norm."""
-    scope = vars(clip_grads)
-    if scope["l2_norm_impl"] is utils.local_multi_tensor_l2_norm:
-        scope.update(l2_norm_impl=_norm, multi_tensor_scale_impl=_scale)
+    stock: Any = clip_grads
+    if stock.l2_norm_impl is utils.local_multi_tensor_l2_norm:
+        stock.l2_norm_impl, stock.multi_tensor_scale_impl = _norm, _scale
 
 
 def _norm(_chunk: int, _flag: Any, tensors: list[list[Tensor]], *_: object) -> tuple[Tensor, None]:

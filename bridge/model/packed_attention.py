@@ -5,6 +5,7 @@ Both training backends use it, so it imports neither Megatron-Core nor transform
 
 # torch is loosely typed here.
 # pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false
 
 import inspect
 from functools import partial
@@ -116,14 +117,21 @@ def _in_tiles(query: Tensor, key: Tensor, value: Tensor, ranges: KeyRanges, how:
 
 def _fused(how: Softmax, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend within rows: `[rows, tokens, heads, width]`. Without a mask, it is causal."""
+    rows, groups = len(query), key.shape[2]
     if query.is_cuda and (mask is not None or not has_flash(query)):
         key, value = _for_each_head(query, key, value)  # CUDA's other kernel needs that.
-    return functional.scaled_dot_product_attention(
-        *(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask, how.dropout),
+    query, key, value = (t.transpose(1, 2) for t in (query, key, value))
+    if by_group := query.is_cpu and rows == 1:
+        # The CPU's backward pass has one task for each head of the keys. These views make more.
+        query = query.squeeze(0).unflatten(0, (groups, -1))
+        key, value = (t.transpose(0, 1).expand(-1, query.shape[1], -1, -1) for t in (key, value))
+    context = functional.scaled_dot_product_attention(
+        *(query, key, value, mask, how.dropout),
         is_causal=mask is None,
         scale=how.scale,
-        enable_gqa=query.shape[2] != key.shape[2],
-    ).transpose(1, 2)
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    return (context.flatten(end_dim=1)[None] if by_group else context).transpose(1, 2)
 
 
 def _stepwise(how: Softmax, mask: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A rank that runs many prepared jobs in turn, because importing Megatron takes longer than one."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,10 +11,12 @@ from megatron.core import parallel_state
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
 from megaferry.bridge.convert import importing
-from megaferry.training.backends.megatron import learner, lora, microbatches, shards, state
+from megaferry.bridge.model import grouped
+from megaferry.training.backends.megatron import configs, learner, lora, microbatches, shards, state
 
 #: The size of each block that this case has read from checkpoints, under `count_reads`.
 _READS = []
+_GROUPED = []
 
 
 def _attend_across_samples(patch):
@@ -43,8 +46,26 @@ def _count_reads(patch):
     patch.setattr(shards, "read", read)
 
 
-#: Planted faults, for the negative controls, and one probe.
+def _as_on_a_gpu(patch):
+    """Take the paths that a CPU would not. torch has their operations on a CPU too."""
+    sound, ddp_config = torch.nn.functional.grouped_mm, configs.ddp_config
+
+    def grouped_mm(*arguments, **keywords):
+        _GROUPED.append(1)
+        return sound(*arguments, **keywords)
+
+    patch.setattr(torch.nn.functional, "grouped_mm", grouped_mm)
+    patch.setattr(grouped, "has_kernel", lambda _: True)
+    patch.setattr(
+        configs,
+        "ddp_config",
+        lambda *given: replace(ddp_config(*given), average_in_collective=True),
+    )
+
+
+#: Planted faults, for the negative controls, and probes.
 FAULTS = {
+    "as_on_a_gpu": _as_on_a_gpu,
     "count_reads": _count_reads,
     "omit_aliases": lambda patch: patch.setattr(importing, "weights_of", lambda _: []),
     "omit_extra_state": lambda patch: patch.setattr(importing, "extra_state_keys", lambda _: []),
@@ -87,12 +108,14 @@ def _record(trainer, workspace):
     for chunk in chunks:
         if chunk.share_embeddings_and_output_weights and (chunk.pre_process or chunk.post_process):
             seen["tied"] = chunk.shared_embedding_or_output_weight().detach().clone()
+    seen["grouped_products"] = len(_GROUPED)
     seen |= _held(trainer.learner) if chunks else {}
     torch.save(seen, workspace / f"seen{dist.get_rank()}.pt")
 
 
 def _reset():
     _READS.clear()
+    _GROUPED.clear()
     destroy_moe_metrics_tracker()
     parallel_state.destroy_model_parallel()
 

@@ -36,7 +36,7 @@ LORA = {"train.recipe": "lora", "train.lr": 5e-3}
 TP, PP, CP, EP = ({f"parallel.{kind}": 2} for kind in ("tp", "pp", "cp", "ep"))
 #: Each way to train on two ranks, with the run of one rank that it must equal.
 TWO_RANKS = {
-    "tp": ("full", LOCAL | TP),
+    "tp": ("full", LOCAL | TP | {"parallel.recompute": "selective"}),
     "pp": ("full", LOCAL | PP | {"parallel.recompute": "full"}),
     "cp": ("full", LOCAL | CP),
     "resumed": ("full", LOCAL),

@@ -120,6 +120,18 @@ def test_two_ranks_train_as_transformers_does(two):
     assert two.from_transformers("means", "tied") > 100 * LIMIT
 
 
+@pytest.mark.slow
+def test_compiled_blocks_and_sharded_experts_train_as_transformers_does(bench):
+    settings = {
+        "llama": {"train.compile": True, "parallel.recompute": "full"},
+        "gemma2": {"train.compile": True},
+        "deepseek_v3": {},
+        "gpt_oss": {"train.balancing_loss": 0},
+    }
+    bench.run(2, {f"fast_{model}": Case(each, model) for model, each in settings.items()})
+    assert max(bench.from_transformers(f"fast_{model}", model) for model in settings) < LIMIT
+
+
 def test_a_model_without_a_family_or_positions_keeps_its_samples_apart(two):
     assert two.from_transformers("bloom", "bloom") < LIMIT
 

@@ -1,6 +1,8 @@
 """The layout never changes the result: every one gives one rank's, which is transformers'."""
 
+import gzip
 import json
+from dataclasses import replace
 
 import peft
 import pytest
@@ -21,6 +23,8 @@ from workbench import (
 from megaferry.bridge.formats.chunks import ChunkStore
 from megaferry.bridge.megatron.checkpoint import open_checkpoint
 from megaferry.bridge.tensors import read
+from megaferry.training.planning.costs import costs_of
+from stock import architecture_of
 from tiny import QUICK, hf_logits, tensors_in, tokens
 
 TOLERANCE = 1e-5
@@ -35,6 +39,7 @@ BF16 = {"train.precision": "bf16"} | SAVES
 BALANCED = {"train.balancing_loss": 0.1} | SAVES
 TEXT = {"train.recipe": "pretrain", "data.path": []}
 GROWN = {"train.add_tokens": ["<a>", "<b>"], "train.lr": 1e-9} | SAVES
+SELECTIVE = {"parallel.recompute": "selective"}
 WHOLE_SEQUENCE = {"parallel.sequence": False}
 
 
@@ -60,6 +65,9 @@ ONE_RANK = {
     "leaky": Case(fault="attend_across_samples"),
     "accumulated": Case({"train.micro_batch": 1}),
     "recomputed": Case({"parallel.recompute": "full"}),
+    "selective": Case(SELECTIVE),
+    "selective_dora": Case(DORA | SELECTIVE),
+    "traced": Case({"train.trace_steps": 2}),
     "resumed": Case(SAVES | VALIDATES, "tied", resumes="dense"),
     "resumed_dropout": Case(SAVES, "dropout", resumes="dropout"),
     "resumed_bf16": Case(BF16, "glm4_moe", resumes="bf16"),
@@ -108,7 +116,14 @@ TWO_RANKS = {
     "dora_tp_to_pp": like("dora", PP, "dora_tp"),
     "grown_tp_to_dp": like("grown", {}, "grown_tp"),
 }
+GROUPED = {
+    "grouped_ep": like("experts", EP | {"parallel.overlap": True}),
+    "grouped_dp": like("sigmoid", {"parallel.overlap": True, "parallel.recompute": "full"}),
+    "grouped_tp": like("experts", TP),
+    "grouped_biases": like("gpt_oss", {}),
+}
 OTHERS_AT_TWO = {
+    **{name: replace(case, fault="as_on_a_gpu") for name, (_, case) in GROUPED.items()},
     "mean_of_means": Case(SAVES | VALIDATES, "tied", fault="mean_of_means"),
     "partial_gradients": Case(LORA | TP, fault="keep_partial_gradients"),
     "bf16_dp": Case(BF16, resumes="bf16_dense"),
@@ -167,7 +182,7 @@ def test_attention_across_the_samples_of_a_pack_would_be_noticed(one):
     assert apart(one.losses("leaky"), one.losses("llama")) > NOTICED
 
 
-@pytest.mark.parametrize("name", ["accumulated", "recomputed"])
+@pytest.mark.parametrize("name", ["accumulated", "recomputed", "selective"])
 def test_saving_memory_changes_nothing(one, name):
     assert_same_run(one, name, "llama")
 
@@ -176,6 +191,50 @@ def test_saving_memory_changes_nothing(one, name):
 def test_two_ranks_give_the_losses_of_one(two, name):
     assert_same_run(two, name, TWO_RANKS[name][0])
     assert len(two.steps(name)) == (2 if TWO_RANKS[name][1].resumes else 4)
+
+
+@pytest.mark.parametrize("name", GROUPED)
+def test_grouped_experts_give_the_losses_of_those_that_run_in_turn(two, name):
+    assert_same_run(two, name, GROUPED[name][0])
+    assert two.seen(name, 0)["grouped_products"] > 0 == two.seen("ep", 0)["grouped_products"]
+
+
+def test_adapters_see_the_results_that_are_not_kept(one):
+    assert_same_run(one, "selective_dora", "dora")
+
+
+def test_a_trace_has_the_steps_after_the_first_two(one):
+    assert_same_run(one, "traced", "llama")
+    path = one.jobs["traced"].workspace / "trace-rank0.json.gz"
+    names = {
+        event["name"] for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    }
+    assert {n for n in names if n.startswith("ProfilerStep")} == {
+        "ProfilerStep#2",
+        "ProfilerStep#3",
+    }
+    assert "aten::mm" in names
+    assert any(str(path) in note for note in one.notes("traced"))
+
+
+def test_utilization_counts_only_the_labels_and_pairs_that_a_batch_has(one):
+    def per_token(name):
+        return one.metric(name, "flops_per_s")[0] / one.metric(name, "tokens_per_s")[0]
+
+    costs = costs_of(architecture_of(one.checkpoint("llama")), one.jobs["text"].profile.train)
+    assert per_token("text") == pytest.approx(costs.per_token(48 + 1), rel=0.01)
+    assert costs.token < per_token("llama") < per_token("text")
+    assert all(share > 0 for share in one.metric("llama", "mfu"))
+
+
+@pytest.mark.slow
+def test_compiled_layers_give_the_same_losses(one):
+    compiled = {"train.compile": True}
+    cases = {"llama": SELECTIVE, "gemma2": {}, "mixtral": unbalanced("mixtral")}
+    one.run(2, {f"compiled_{m}": Case(compiled | more, m) for m, more in cases.items()})
+    for model in cases:
+        expected = plain_loop(one.transformers_model(model), one.jobs[f"compiled_{model}"])
+        assert apart(one.losses(f"compiled_{model}"), expected) < TOLERANCE
 
 
 def test_a_mean_over_ranks_instead_of_tokens_would_be_noticed(two):

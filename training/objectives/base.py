@@ -145,7 +145,7 @@ class Totals:
 
     def means(self) -> tuple[float, dict[str, float]]:
         """Return the mean loss and the metrics, once the device has them."""
-        loss, _, *others = (self._sums / self.items).tolist()
+        loss, _, *others = map(float, (self._sums / self.items).cpu())
         metrics = zip(self._names, others, strict=True)
         return loss, {name: mean for name, mean in metrics if mean or name != BALANCING}
 

@@ -19,9 +19,7 @@ from torch.nn.functional import linear
 from ...bridge.tensors import Array
 from ...common.device import device
 from ..data.batches import IGNORED
-
-#: How many tokens' logits exist at once. Each chunk passes over the weight's whole gradient.
-CHUNK_TOKENS = {"cpu": 512, "cuda": 2048}
+from ..planning.costs import LOGIT_TOKENS
 
 
 class Head(NamedTuple):
@@ -109,7 +107,7 @@ class _Chunks(NamedTuple):
         of_hidden = torch.empty_like(hidden) if needs[0] else None
         of_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
         of_bias = losses.new_zeros(len(weight)) if needs[2] else None
-        size = CHUNK_TOKENS[hidden.device.type]
+        size = LOGIT_TOKENS[hidden.device.type]
         for start in range(0, len(hidden), size):
             part = slice(start, start + size)
             losses[part], slopes = of_logits(
@@ -180,7 +178,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> Any:
-        gradients = vars(ctx).pop("gradients")
+        gradients, ctx.gradients = ctx.gradients, None
         return *(each if each is None else each.mul_(factor) for each in gradients), None
 
 

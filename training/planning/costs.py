@@ -8,6 +8,9 @@ from ...bridge.architecture import Architecture
 from ...bridge.megatron.weights import weights_of
 from ...profiles.training import Train
 
+#: How many tokens' logits exist at once. Each such chunk passes over the head's whole gradient.
+LOGIT_TOKENS = {"cpu": 512, "cuda": 2048}
+
 
 @cache
 def _parameters(model: Architecture) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from ...bridge.architecture import Architecture
 from ...bridge.megatron.layouts import Layout, expert_tp
 from ...bridge.megatron.weights import weights_of
 from ...profiles.settings import Profile
+from .costs import LOGIT_TOKENS
 
 #: Weights that tensor-parallel ranks do not share out.
 _WHOLE = ("router.", "_down_proj.", "gate_weight", "indexer.")
@@ -147,14 +148,21 @@ def _of_stage(
     kept = in_flight * own.kept
     if profile.parallel.recompute == "full":
         kept = in_flight * (end - first) * model.hidden_size + own.kept / (end - first)
-    logits = is_last * (size + 4) * model.vocab_size * (2 if train.mtp_weight else 1)
+    heads = is_last * (2 if train.mtp_weight else 1)
+    loss = _loss_bytes(profile, tokens * layout.tp, model.hidden_size, model.vocab_size) / layout.tp
     return Memory(
         weights=size * (held + adapters),
         gradients=4 * trained,
         optimizer=(moments + (4 if size == 2 else 0)) * states,
-        activations=tokens * (size * kept + logits),
+        activations=tokens * size * kept + heads * loss,
         reference=size * held * (train.objective == "dpo" and not train.adapts),
     )
+
+
+def _loss_bytes(profile: Profile, tokens: float, hidden: int, vocabulary: int) -> float:
+    """Count a chunk of logits with their softmax, and the output layer's gradient in fp32."""
+    chunk = LOGIT_TOKENS["cpu" if profile.machine.gpus == 0 else "cuda"]
+    return (8 * min(tokens, chunk) + 4 * hidden * (not profile.train.adapts)) * vocabulary
 
 
 def teacher_bytes(model: Architecture, profile: Profile, layout: Layout) -> float:
@@ -187,6 +195,6 @@ def memory_under_fsdp2(
         weights=4 * shard + size * gathered,
         gradients=4 * trained + size * gathered * (not train.adapts),
         optimizer=8 * trained,
-        activations=tokens * (size * kept + (size + 8) * vocabulary),
+        activations=tokens * size * kept + _loss_bytes(profile, tokens, hidden, vocabulary),
         reference=4 * shard * (train.objective == "dpo" and not train.adapts),
     )

@@ -1,7 +1,7 @@
 """`packed_attention` as an attention of transformers. Key ranges travel in place of its masks."""
 
 # transformers is loosely typed.
-# pyright: reportUnknownMemberType=false
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
 
 from collections.abc import Generator
 from contextlib import contextmanager
@@ -67,8 +67,7 @@ def _ranges(
     *, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: object
 ) -> KeyRanges:
     # A few tokens would not show what a mask does to far ones, so only the known kinds pass.
-    is_window = local_size == getattr(config, "sliding_window", None)
-    if use_vmap or (local_size and (not is_window or getattr(config, "attention_chunk_size", 0))):
+    if use_vmap or local_size not in (None, getattr(config, "sliding_window", None)):
         raise NotImplementedError("this mask is neither causal nor a sliding window")
     # transformers' window includes the query.
     return KeyRanges(_samples.get(), local_size and local_size - 1)
@@ -93,9 +92,10 @@ def _attention(
     if unknown or not isinstance(attention_mask, KeyRanges) or query.shape[2] != key.shape[2]:
         raise NotImplementedError("this attention has more than queries, keys and values")
     how = Softmax(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
-    tokens = (t.transpose(1, 2).flatten(end_dim=1) for t in (query, key, value))
-    context = attend(*tokens, ranges=attention_mask, how=how)
-    return context.unflatten(0, (len(query), -1)).contiguous(), None
+    rows = len(query)
+    query, key, value = (t.transpose(1, 2).flatten(end_dim=1) for t in (query, key, value))
+    context = attend(query, key, value, attention_mask, how)
+    return context.unflatten(0, (rows, -1)).contiguous(), None
 
 
 AttentionInterface.register(PACKED, _attention)

@@ -132,7 +132,7 @@ class CausalLM(Wrapper):
         self._compiles, self._has_plain_head = train.compile, has_plain_head(self.model)
         if self._takes_packs and not has_images and use_packed_attention(self.model):
             for predictor in self.predictors:
-                predictor.body.set_attn_implementation(PACKED)
+                cast("Predictor", predictor).body.set_attn_implementation(PACKED)
 
     def forward(
         self,
@@ -262,6 +262,10 @@ def _beside(inputs: Tensor, images: Mapping[str, Tensor], model: Any) -> dict[st
 @torch.no_grad()
 def _keeps_samples_apart(model: Any) -> bool:
     """Try whether positions that start again hide the sample before. In an RNN they do not."""
+    config = model.config.get_text_config()
+    # These count from the start of the row, which a few tokens would not show.
+    if any(getattr(config, key, 0) for key in ("attention_chunk_size", "attn_temperature_tuning")):
+        return False
     tokens, positions = torch.arange(3, 11)[None], torch.arange(4).repeat(1, 2)
     model.eval()
     try:

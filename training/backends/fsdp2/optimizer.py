@@ -45,7 +45,7 @@ class Optimizer:
             group.update(settings)
         return float(groups[0]["lr"])
 
-    def finish_gradients(self, scale: Tensor) -> None:
+    def finish_gradients(self, scale: Tensor | float) -> None:
         """Give every parameter its gradient, multiplied by `scale`."""
         for parameter in self._parameters:
             if parameter.grad is None:

@@ -6,7 +6,8 @@ to add adapters. It is sharded on the meta device, and then gets the rows.
 """
 
 # torch and transformers are loosely typed.
-# pyright: reportUnknownMemberType=false
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false, reportUnknownLambdaType=false
 
 from collections.abc import Generator
 from contextlib import contextmanager

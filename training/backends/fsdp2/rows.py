@@ -1,5 +1,8 @@
 """A row for each sample of a pack, for the models that would not keep them apart."""
 
+# torch is loosely typed here.
+# pyright: reportUnknownMemberType=false
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ class Rows:
             return
         starts = np.flatnonzero(np.diff(samples, axis=1, prepend=-1))
         lengths = np.diff(starts, append=samples.size)
-        is_real = np.arange(lengths.max()) < lengths[:, None]
+        is_real: Array = np.arange(lengths.max()) < lengths[:, None]
         self._of_rows = is_real.shape
         self._places = torch.from_numpy(np.flatnonzero(is_real)).to(device, non_blocking=True)
 

@@ -7,7 +7,7 @@
 import socket
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -54,7 +54,7 @@ def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> 
     settings = configs.transformer_settings(model, profile, job.layout, engine=engine)
     if engine:
         # The only local linear is then the output layer. It asks for Apex, and is never called.
-        vars(linears)["_grad_accum_fusion_available"] = True
+        cast("Any", linears)._grad_accum_fusion_available = True
     try:
         config = transformer_config(model, getattr(torch, profile.train.dtype), settings)
         its_attention = engine and _chooses_engine_attention(model, config, job, vision)

@@ -24,10 +24,10 @@ def compile_layers(chunks: Sequence[Any]) -> None:
     _compile_rope()
     for module in (module for chunk in chunks for module in chunk.modules()):
         if isinstance(module, nn.RMSNorm | Norm):
-            module.compile()
+            vars(module)["forward"] = torch.compile(module.forward)
 
 
 @cache
 def _compile_rope() -> None:
-    scope = vars(rope_utils)
-    scope["_apply_rotary_pos_emb_bshd"] = torch.compile(scope["_apply_rotary_pos_emb_bshd"])
+    stock: Any = rope_utils
+    stock._apply_rotary_pos_emb_bshd = torch.compile(stock._apply_rotary_pos_emb_bshd)

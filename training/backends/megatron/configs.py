@@ -34,7 +34,8 @@ def transformer_settings(
     """Return the fields of `TransformerConfig` that training sets. `megatron.*` wins over them."""
     parallel, train = profile.parallel, profile.train
     settings: dict[str, Any] = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
-    settings |= _RECOMPUTE[parallel.recompute]
+    if engine or parallel.recompute != "selective":  # `recomputing` has that of the local layers.
+        settings |= _RECOMPUTE[parallel.recompute]
     # On a GPU, the local linears would need Apex for this, and the embedding needs Triton.
     can_fuse = not torch.cuda.is_available() or (engine and has_compiler())
     settings["gradient_accumulation_fusion"] = can_fuse

@@ -47,6 +47,7 @@ from .heads import losses_of
 from .lora import Adapter, add_adapters
 from .microbatches import MicroBatch, micro_batches, own_rows
 from .prediction import PREDICTION, first_weights
+from .recomputing import recompute_selectively
 from .reference import Reference, Teaching, frozen, run_pipeline
 from .saving import Saver, publish
 from .shards import Shard, Slice, fill, parts_to_write, shards_of
@@ -116,6 +117,9 @@ class MegatronLearner(Learner):
         if saved:
             self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
         self._saver = Saver(self._model, hf_config.prefix, background=profile.train.background_save)
+        if profile.parallel.recompute == "selective" and config.transformer_impl == "local":
+            for chunk in self.chunks:
+                recompute_selectively(chunk)
         if profile.train.compile:
             compile_layers(self.chunks)
 
