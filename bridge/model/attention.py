@@ -73,7 +73,8 @@ class FusedAttention(DotProductAttention):
         key = share_rotary_key(key, self.config)
         if self.config.context_parallel_size > 1:
             key, value = self._gathered(key), self._gathered(value)
-        ranges, (length, batch) = self._ranges(*key.shape[:2], samples), query.shape[:2]
+        length, batch = query.shape[:2]
+        ranges = self._ranges(len(key), batch, samples)
         how = Softmax(
             self.scale,
             self.attention_dropout.p * self.training,

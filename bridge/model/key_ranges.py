@@ -43,8 +43,7 @@ class KeyRanges:
             stop = np.where(runs.ravel() > 0, np.repeat(bounds[1:], np.diff(bounds)), stop)
         own = places if queries is None else places.reshape(samples.shape)[:, queries].ravel()
         self.first, self.stop, self.window, self.keys = first[own], stop[own], window, samples.size
-        self._jumps = np.diff(own, prepend=-2) != 1
-        self._starts = self._jumps | starts[own]
+        self._starts = (np.diff(own, prepend=-2) != 1) | starts[own]
         #: Whether no query sees a later key.
         self.is_causal = bool((self.stop == own + 1).all())
         #: Whether every token is a query, and sees just its sample up to itself.
@@ -57,9 +56,9 @@ class KeyRanges:
         return self._between([*np.flatnonzero(self._starts).tolist(), len(self.first)])
 
     def tiles(self, size: int) -> list[tuple[slice, slice]]:
-        """Return the same for up to so many neighbours, of any samples."""
-        runs = pairwise([*np.flatnonzero(self._jumps).tolist(), len(self.first)])
-        return self._between([*(n for run in runs for n in range(*run, size)), len(self.first)])
+        """Return the segments, cut to at most so many queries each."""
+        starts = (n for own, _ in self.segments for n in range(own.start, own.stop, size))
+        return self._between([*starts, len(self.first)])
 
     def mask(self, queries: slice, keys: slice, device: torch.device) -> Tensor:
         """Say which of these keys each of these queries sees."""

@@ -21,7 +21,7 @@ PROGRAMS = [
     *("benchmarks/training.py", "training/launch/torchrun.py", "training/rank.py"),
 ]
 #: What a function may import, because nothing in the bundle calls it.
-UNUSED = {"datasets", "transformer_engine"}
+UNUSED = {"datasets", "transformer_engine", "trl"}
 BROUGHT, PRESENT = (
     {line.name: line for line in map(Requirement, listed(file))}
     for file in ("wheels.txt", "machine.txt")

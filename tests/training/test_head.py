@@ -63,3 +63,23 @@ def test_only_the_logits_of_labels_that_count_are_made(monkeypatch, summed, pass
     head = Head(leaf(VOCABULARY, WIDTH), VOCABULARY)
     cross_entropy(leaf(3, 20, WIDTH), head, Targets.of(labels), summed=summed).sum().backward()
     assert (max(made), sum(made)) == (7, passes * (labels != IGNORED).sum())
+
+
+@pytest.mark.parametrize("share", [0.3, 1])
+def test_in_bf16_the_gradients_are_as_close_to_fp32_as_those_of_torch(share):
+    labels = labels_of(share)
+    narrow = [leaf(*s).bfloat16() for s in ((3, 20, WIDTH), (VOCABULARY, WIDTH))]
+
+    def of_torch(hidden, weight):
+        logits, tokens = (hidden @ weight.T).float().mT, torch.from_numpy(labels).to(device())
+        loss = torch.nn.functional.cross_entropy(logits, tokens, reduction="sum")
+        return torch.autograd.grad(loss, [hidden, weight])
+
+    loss = cross_entropy(narrow[0], Head(narrow[1], VOCABULARY), Targets.of(labels), summed=True)
+    sides = (
+        torch.autograd.grad(loss, narrow),
+        of_torch(*narrow),
+        of_torch(*(t.float() for t in narrow)),
+    )
+    for ours, theirs, exact in zip(*sides, strict=True):
+        assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()

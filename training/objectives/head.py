@@ -21,6 +21,8 @@ from ...common.device import device
 from ..data.batches import IGNORED
 from ..planning.costs import LOGIT_TOKENS
 
+_FEW_CHUNKS = 4
+
 
 class Head(NamedTuple):
     """What makes a model's logits of its last hidden states.
@@ -105,9 +107,11 @@ class _Chunks(NamedTuple):
         of_logits = _compiled() if self.compiled else _of_logits
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         of_hidden = torch.empty_like(hidden) if needs[0] else None
-        of_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] else None
-        of_bias = losses.new_zeros(len(weight)) if needs[2] else None
         size = LOGIT_TOKENS[hidden.device.type]
+        # In bf16, each chunk rounds the sum once more.
+        summing = weight.dtype if len(hidden) <= _FEW_CHUNKS * size else torch.float32
+        of_weight = torch.zeros_like(weight, dtype=summing) if needs[1] else None
+        of_bias = losses.new_zeros(len(weight)) if needs[2] else None
         for start in range(0, len(hidden), size):
             part = slice(start, start + size)
             losses[part], slopes = of_logits(
@@ -123,6 +127,7 @@ class _Chunks(NamedTuple):
                 of_weight += slopes.T @ hidden[part]
             if of_bias is not None:
                 of_bias += slopes.sum(dim=0, dtype=torch.float32)
+            del slopes  # Before the next chunk's are made.
         return losses, [of_hidden, of_weight, of_bias]
 
 
@@ -162,7 +167,7 @@ def _of_logits(
         slopes *= steepness
     if factors is not None:
         slopes *= factors[:, None]
-    return losses.flatten(), slopes.to(raw.dtype)
+    return losses.flatten(), slopes if raw.dtype == slopes.dtype else raw.copy_(slopes)
 
 
 @cache

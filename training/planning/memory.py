@@ -160,9 +160,11 @@ def _of_stage(
 
 
 def _loss_bytes(profile: Profile, tokens: float, hidden: int, vocabulary: int) -> float:
-    """Count a chunk of logits with their softmax, and the output layer's gradient in fp32."""
+    """Count a chunk of logits with their softmax, and the output layer's gradient."""
     chunk = LOGIT_TOKENS["cpu" if profile.machine.gpus == 0 else "cuda"]
-    return (8 * min(tokens, chunk) + 4 * hidden * (not profile.train.adapts)) * vocabulary
+    size = 4 if profile.train.precision == "fp32" else 2
+    gradient = 0 if profile.train.adapts else size * hidden
+    return ((size + 4) * min(tokens, chunk) + gradient) * vocabulary
 
 
 def teacher_bytes(model: Architecture, profile: Profile, layout: Layout) -> float:

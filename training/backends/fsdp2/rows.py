@@ -1,7 +1,8 @@
 """A row for each sample of a pack, for the models that would not keep them apart."""
 
 # torch is loosely typed here.
-# pyright: reportUnknownMemberType=false
+# pyright: reportUnknownMemberType=false, reportUnknownVariableType=false
+# pyright: reportUnknownArgumentType=false
 
 import numpy as np
 import torch
