@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from workbench import profile_of, summed_loss
 
-from megaferry.training.backends.fsdp2.attention import PACKED
-from megaferry.training.backends.fsdp2.causal import CausalLM
+from megaferry.training.backends.fsdp2.causal import CausalLM, check_causal
 from megaferry.training.backends.fsdp2.own_rows import OwnRows
 from megaferry.training.data.batches import IGNORED, Batch
+from megaferry.training.faults import ModelFault
 from megaferry.training.objectives.head import Targets
 from tiny import FAMILIES, RUN_AS, SAMPLE, edit_tensors
 
@@ -24,9 +25,8 @@ every_family = pytest.mark.parametrize(
 
 
 def what_it_takes(model):
-    model.speed_up(profile_of({}).train, has_images=False)
-    attention = model.model.config.get_text_config()._attn_implementation
-    return model._takes_packs, model._has_plain_head, attention
+    check_causal(model.model)
+    return model.speed_up(profile_of({}).train, has_images=False)
 
 
 @every_family
@@ -68,8 +68,38 @@ def test_packs_give_the_loss_and_the_gradients_of_their_samples_alone(bench, fam
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "mixtral", "deepseek_v3", "gpt2"])
 def test_a_family_gets_our_attention_and_cross_entropy(bench, family):
-    assert what_it_takes(CausalLM.from_pretrained(bench.source(family))) == (True, True, PACKED)
+    assert what_it_takes(CausalLM.from_pretrained(bench.source(family))) == []
 
 
-def test_attention_in_chunks_stays_transformers_own(bench):
-    assert what_it_takes(CausalLM.from_pretrained(bench.source("llama4_text")))[2] != PACKED
+def test_attention_in_chunks_gets_a_row_for_each_sample(bench):
+    (slow,) = what_it_takes(CausalLM.from_pretrained(bench.source("llama4_text")))
+    assert "row for each sample" in slow
+
+
+def saved(folder, kind, **sizes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=101, num_hidden_layers=2, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_model_that_sees_later_tokens_is_refused(tmp_path, ranks):
+    def load(is_decoder):
+        sizes = {"hidden_size": 48, "intermediate_size": 48, "is_decoder": is_decoder}
+        folder = saved(tmp_path / str(is_decoder), "bert", **sizes)
+        return CausalLM.from_pretrained(folder, own=OwnRows(0, ranks) if ranks > 1 else None)
+
+    what_it_takes(load(is_decoder=True))
+    with pytest.raises(ModelFault, match="is not causal"):
+        what_it_takes(load(is_decoder=False))
+
+
+def test_no_table_that_added_tokens_grow_is_cut(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "hidden_size_per_layer_input": 4}
+    folder = saved(tmp_path, "gemma4_text", vocab_size_per_layer_input=101, **sizes)
+    model = CausalLM.from_pretrained(folder, own=(own := OwnRows(0, 2, whole_tables=True)))
+    model.add_tokens([101], 102)
+    assert own._rows
+    for weight, (module, name) in own._places.items():
+        assert len(getattr(module, name)) == 2 * len(own._rows[weight])

@@ -46,9 +46,9 @@ WAYS = {
 }
 BF16 = {"bf16": TP | {"train.precision": "bf16"}, "fsdp_bf16": FSDP | {"train.precision": "bf16"}}
 QUICK = [("dpo", way) for way in ("dp", "cp", "lora", "fsdp_lora")]
-QUICK += [("distill", way) for way in ("tp", "fsdp")]
+QUICK += [("distill", way) for way in ("dp", "tp", "fsdp")]
 ALL = [(objective, way) for objective in ("dpo", "distill") for way in WAYS | BF16]
-#: Each of another family than its student, and one of each kind of head and of model.
+#: Each of another family than its student, and one of each kind of head (tied or not) and of model.
 TEACHERS = {"tp": "gemma2", "fsdp": "gemma2", "pp": "qwen3_5_text", "overlap": "granite"}
 TEACHERS |= {"cp": "qwen3_moe", "fsdp_lora": "cohere2", "fsdp_resumed": "gemma2"}
 

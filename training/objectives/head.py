@@ -184,6 +184,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> Any:
         gradients, ctx.gradients = ctx.gradients, None
+        factor = factor.float().view(1)  # Without an axis, CUDA would round it to bf16.
         return *(each if each is None else each.mul_(factor) for each in gradients), None
 
 

@@ -163,8 +163,11 @@ def _loss_bytes(profile: Profile, tokens: float, hidden: int, vocabulary: int) -
     """Count a chunk of logits with their softmax, and the output layer's gradient."""
     chunk = LOGIT_TOKENS["cpu" if profile.machine.gpus == 0 else "cuda"]
     size = 4 if profile.train.precision == "fp32" else 2
-    gradient = 0 if profile.train.adapts else size * hidden
-    return ((size + 4) * min(tokens, chunk) + gradient) * vocabulary
+    tables = 0 if profile.train.adapts else 1
+    if profile.train.adapts and profile.train.add_tokens:
+        # The added rows go into a copy of the layer. peft does that, and makes all logits.
+        tables, chunk = 2, tokens if profile.train.backend == "fsdp2" else chunk
+    return ((size + 4) * min(tokens, chunk) + tables * size * hidden) * vocabulary
 
 
 def teacher_bytes(model: Architecture, profile: Profile, layout: Layout) -> float:

@@ -49,9 +49,9 @@ def use_packed_attention(model: Any) -> bool:
     before = text.config._attn_implementation
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
     given = {"input_ids": torch.arange(3, 11)[None], "position_ids": positions, "use_cache": False}
-    expected = model.eval()(**given).logits
-    text.set_attn_implementation(PACKED)
     try:
+        expected = model.eval()(**given).logits
+        text.set_attn_implementation(PACKED)
         with packing((positions == 0).cumsum(dim=1).numpy()):
             found = model(**given).logits
         is_same = bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())

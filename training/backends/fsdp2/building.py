@@ -10,11 +10,12 @@ from torch import nn
 from ....bridge.formats import torch_dist
 from ....common.device import device
 from ...data.seeding import seed_all
+from ...events import Note, emit
 from ...job import Job
 from ...objectives.head import Head
 from ...plugins.building import build_model
 from .. import checkpoints
-from .causal import CausalLM
+from .causal import CausalLM, check_causal
 from .heads import check_head, head_of
 from .own_rows import OwnRows
 from .sharding import shard
@@ -52,7 +53,10 @@ def _own_rows(job: Job, *, whole_tables: bool = False) -> OwnRows | None:
 def _sharded(model: nn.Module, job: Job, own: OwnRows | None, *, frozen: bool) -> nn.Module:
     profile = job.profile
     if isinstance(model, CausalLM):
-        model.speed_up(profile.train, has_images=job.data.has_images)
+        check_causal(model.model)
+        slow = model.speed_up(profile.train, has_images=job.data.has_images)
+        if slow and not frozen and dist.get_rank() == 0:
+            emit(job.workspace, Note(text=f"this model {', and '.join(slow)}"))
     if frozen:
         model.requires_grad_(False).eval()
         profile = profile.changing(parallel={"recompute": "none"})

@@ -127,12 +127,17 @@ class CausalLM(Wrapper):
 
         self.model, self.adapter_config = with_adapters(self.model, profile, tokens)
 
-    def speed_up(self, train: Train, *, has_images: bool) -> None:
-        """Take our attention and cross-entropy, wherever they give what the model's own do."""
+    def speed_up(self, train: Train, *, has_images: bool) -> list[str]:
+        """Take our attention and cross-entropy where they give the same. Name what stays slow."""
         self._compiles, self._has_plain_head = train.compile, has_plain_head(self.model)
-        if self._takes_packs and not has_images and use_packed_attention(self.model):
-            for predictor in self.predictors:
-                cast("Predictor", predictor).body.set_attn_implementation(PACKED)
+        slow = [] if self._has_plain_head else ["makes all its logits at once"]
+        if not self._takes_packs:
+            return [*slow, "gets a padded row for each sample"]
+        if has_images or not use_packed_attention(self.model):
+            return [*slow, "keeps its own attention, with a dense mask for packs"]
+        for predictor in self.predictors:
+            cast("Predictor", predictor).body.set_attn_implementation(PACKED)
+        return slow
 
     def forward(
         self,
@@ -274,3 +279,21 @@ def _keeps_samples_apart(model: Any) -> bool:
     except (TypeError, ValueError, RuntimeError):  # One row for each sample is always right.
         return False
     return bool((packed - alone).abs().max() <= 1e-5 * alone.abs().max())
+
+
+@torch.no_grad()
+def check_causal(model: Any) -> None:
+    """Refuse a model whose tokens see later ones. It would read its labels, and the padding."""
+    tokens, was_training = torch.tensor([[3, 4, 5, 6], [3, 4, 7, 8]]), model.training
+    try:
+        one, other = model.eval()(input_ids=tokens, use_cache=False).logits[:, :2]
+    except RuntimeError:  # Some kernels take no tensor of the host's.
+        return
+    finally:
+        model.train(was_training)
+    if (one - other).abs().max() > 1e-4 * one.abs().max():
+        raise ModelFault(
+            f"this {model.config.model_type} is not causal: its tokens see later ones",
+            "If its config.json has is_decoder, set that to true. Else train it with its own loss: "
+            "see docs/porting.md.",
+        )

@@ -38,8 +38,8 @@ def head_of(model: Any) -> Head:
 def has_plain_head(model: Any) -> bool:
     """Try whether `head_of` a model makes its logits."""
     tokens, was_training = torch.arange(3, 7)[None], model.training
-    expected = model.eval()(input_ids=tokens, use_cache=False).logits
     try:
+        expected = model.eval()(input_ids=tokens, use_cache=False).logits
         with hidden_states(model) as kept:
             model(input_ids=tokens, use_cache=False)
         (found,) = map(head_of(model).logits, kept)

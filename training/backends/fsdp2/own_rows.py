@@ -33,7 +33,7 @@ class OwnRows:
     Args:
         rank: Its place among those that share a copy of the model.
         ranks: How many those are.
-        whole_tables: Load the embedding and the output layer whole, so that they can grow.
+        whole_tables: Load the embeddings and the output layer whole, so that they can grow.
     """
 
     def __init__(self, rank: int, ranks: int, *, whole_tables: bool = False) -> None:
@@ -59,7 +59,8 @@ class OwnRows:
 
     def take(self, model: Any) -> None:
         """Copy the rows out of a loaded model's matrices. What remains of it is then fp32."""
-        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+        tables = model.get_input_embeddings(), model.get_output_embeddings(), *embeddings
         whole = {table.weight for table in tables} if self._whole_tables else set[Tensor]()
         matrices = [w for w in model.parameters() if w.dim() == 2 and w not in whole]
         size = max((weight.numel() for weight in matrices), default=0) + len(matrices)

@@ -70,8 +70,9 @@ def build_model(model: Architecture, job: Job, vision: Vision | None = None) -> 
             f"Megatron-Core refuses these settings: {error}",
             "Change megatron.*, parallel.* or train.layers.",
         ) from error
-    for chunk in chunks:
-        group_experts(chunk)
+    if not engine:
+        for chunk in chunks:
+            group_experts(chunk)
     end_to_end = its_attention and profile.data.packing
     # Joined and then cut over tensor-parallel ranks, sequences would share a balancing loss.
     one_by_one = end_to_end and config.sequence_parallel and config.moe_aux_loss_coeff

@@ -34,7 +34,7 @@ def transformer_settings(
     """Return the fields of `TransformerConfig` that training sets. `megatron.*` wins over them."""
     parallel, train = profile.parallel, profile.train
     settings: dict[str, Any] = {"sequence_parallel": is_sequence_parallel(model, profile, layout)}
-    if engine or parallel.recompute != "selective":  # `recomputing` has that of the local layers.
+    if not recomputes_by_itself(profile, engine=engine):
         settings |= _RECOMPUTE[parallel.recompute]
     # On a GPU, the local linears would need Apex for this, and the embedding needs Triton.
     can_fuse = not torch.cuda.is_available() or (engine and has_compiler())
@@ -63,6 +63,12 @@ def transformer_settings(
     settings |= (_engine_settings(model, train) if engine else {}) | profile.megatron
     # The output layer's gradient is computed with the loss, so none is left to defer.
     return settings | {"defer_embedding_wgrad_compute": False}
+
+
+def recomputes_by_itself(profile: Profile, *, engine: bool) -> bool:
+    """Tell whether `recomputing` takes the place of Megatron's selective recomputation."""
+    is_chosen = profile.megatron.keys() & {"recompute_modules", "recompute_granularity"}
+    return profile.parallel.recompute == "selective" and not (engine or is_chosen)
 
 
 def _engine_settings(model: Architecture, train: Train) -> dict[str, Any]:

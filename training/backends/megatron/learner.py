@@ -117,7 +117,7 @@ class MegatronLearner(Learner):
         if saved:
             self._state.load(shards_of(self.chunks, self._saved_plan), saved, steps_done)
         self._saver = Saver(self._model, hf_config.prefix, background=profile.train.background_save)
-        if profile.parallel.recompute == "selective" and config.transformer_impl == "local":
+        if configs.recomputes_by_itself(profile, engine=config.transformer_impl != "local"):
             for chunk in self.chunks:
                 recompute_selectively(chunk)
         if profile.train.compile:

@@ -117,7 +117,9 @@ class Teaching(Reference):
 
     def _give(self, part: MicroBatch, output: Tensor) -> None:
         last = self._built.chunks[-1]
-        head = head_of(self._teacher, last.output_layer, last.shared_embedding_or_output_weight())
+        is_tied = last.share_embeddings_and_output_weights
+        tied = last.shared_embedding_or_output_weight() if is_tied else None
+        head = head_of(self._teacher, last.output_layer, tied)
         teacher = Teacher(output, head, self._job.profile.distill.temperature)
         part.arguments["output_processor"] = partial(self._losses, teacher, part.labels)
 

@@ -30,7 +30,7 @@ class TokenAdapter(nn.Module):
         self._holder, self._name = (table,), name
         ids = torch.tensor(tokens, device=table.device)
         places = ids - parallel_state.get_tensor_model_parallel_rank() * len(table)
-        self._own = (places >= 0) & (places < len(table))
+        self._own = ((places >= 0) & (places < len(table))).nonzero().flatten()
         self._ids, self._places = ids[self._own], places[self._own]
         rows = table.new_zeros(len(ids), table.shape[1])
         rows[self._own], table[self._places] = table[self._places], 0
