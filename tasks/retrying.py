@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from prefect import Task, task
@@ -16,13 +17,20 @@ _DELAYS: list[float] = [2, 10]
 
 def retryable[**P, R](function: Callable[P, R]) -> Task[P, R]:
     """Make a function a Prefect task. `RunFolder`, not Prefect, decides what is reused."""
+
+    # Not `@blamed()`, which holds a generator that cannot be sent to a Dask worker.
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        with blamed():
+            return function(*args, **kwargs)
+
     return task(
         retries=len(_DELAYS),
         retry_delay_seconds=_DELAYS,
         retry_condition_fn=_is_worth_retrying,
         cache_policy=NO_CACHE,
         persist_result=False,
-    )(blamed()(function))
+    )(run)
 
 
 def _is_worth_retrying(task: Any, task_run: Any, state: State[Any]) -> bool:
