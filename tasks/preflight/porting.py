@@ -102,7 +102,8 @@ def _subject(request: Request, written: list[Path]) -> Port:
     file, profiles, overrides = request.subject or "", request.profiles, request.overrides
     problems: list[str] = []
     try:
-        request.profile()
+        if request.profile().convert.quantize:
+            problems.append("convert.quantize applies to `megaferry export`. Leave it out.")
     except InputError as error:
         problems.append(f"{error.cause} {error.remedy}")
     spec = read_spec(file, written, problems)

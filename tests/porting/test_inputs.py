@@ -9,6 +9,8 @@ from commands import files_in, megaferry
 from megaferry.porting.generating.target import TargetRepo
 from megaferry.porting.spec.inputs import read_spec
 from megaferry.profiles import InputError
+from megaferry.tasks.preflight.porting import preflight_port
+from megaferry.tasks.preflight.request import Request
 
 
 def test_all_problems_are_listed_with_their_repairs_and_nothing_is_written(text, tmp_path):
@@ -115,6 +117,11 @@ def test_only_a_file_as_a_port_left_it_is_replaced(text):
     file.write_text(edited := file.read_text() + "# mine\n")
     assert not target.write("model", "third\n")
     assert file.read_text() == edited
+
+
+def test_a_port_cannot_quantize_its_export(text):
+    with pytest.raises(InputError, match=r"convert\.quantize applies to"):
+        preflight_port(Request.of(text.spec, None, (), ["convert.quantize=fp8"]))
 
 
 def test_the_input_check_imports_no_torch(text):
