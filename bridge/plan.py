@@ -13,7 +13,7 @@ import numpy as np
 
 from ..common.errors import InputError, listed
 from .architecture import Architecture
-from .boxes import Box, BoxIndex, Shape, intersect, locate, point, tiles
+from .boxes import Box, BoxIndex, Shape, intersect, locate, point, shape_of, tiles
 from .components import Component, sort_into
 from .families.family import Family
 from .megatron.weights import Weight, weights_of
@@ -25,11 +25,15 @@ from .tensors import (
     Array,
     TensorInfo,
     TensorStore,
+    assign,
+    bits,
     shared_info,
 )
 
 #: The type of a weight to which one was added. In fp32, a small weight would not come back whole.
 SHIFTED = "float64"
+# So few columns, such as one head's, fill less than a page of each row.
+_NARROW = 512
 
 
 class Move(NamedTuple):
@@ -248,14 +252,52 @@ class View:
 
     def read_into(self, key: str, box: Box, out: Array) -> None:
         """Fill `out` with a box of a tensor."""
+        columns: list[_Read] = []
         for part, move in self.moves.into(key, box):
             target = (out if part == box else out[locate(part, box)])[(0,) * (len(box) - move.rank)]
             target = target.T if move.transposed else target
-            leading = (None,) * (len(move.source_box) - move.rank)
-            wide = np.empty(target.shape, SHIFTED) if move.shift else target
-            self.store.read_into(move.source, move.source_of(part), wide[leading])
+            leading, wanted = (None,) * (len(move.source_box) - move.rank), move.source_of(part)
             if move.shift:
+                wide = np.empty(target.shape, SHIFTED)
+                self.store.read_into(move.source, wanted, wide[leading])
                 target[...] = wide + move.shift
+            elif move.transposed and len(wanted[-1]) < _NARROW and wanted[-1].step == 1:
+                columns.append(_Read(move.source, wanted, target[leading]))
+            else:
+                self.store.read_into(move.source, wanted, target[leading])
+        if columns:
+            for run in _side_by_side(columns):
+                self._read_together(run)
+
+    def _read_together(self, run: Sequence["_Read"]) -> None:
+        """Read narrow boxes as one, since each alone would visit all the pages of their rows."""
+        source, (*rows, first), out = run[0]
+        if len(run) == 1:
+            self.store.read_into(source, run[0].box, out)
+            return
+        box = (*rows, range(first.start, run[-1].box[-1].stop))
+        self.store.read_into(source, box, together := np.empty(shape_of(box), out.dtype))
+        for read in run:
+            assign(bits(read.out), bits(together)[locate(read.box, box)])
+
+
+class _Read(NamedTuple):
+    source: str
+    box: Box
+    out: Array
+
+
+def _side_by_side(reads: Sequence[_Read]) -> list[list[_Read]]:
+    """Group the reads of a tensor's same rows whose columns follow each other."""
+    runs: list[list[_Read]] = []
+    ends: dict[tuple[str, Box, int], list[_Read]] = {}
+    for read in sorted(reads, key=lambda read: read.box[-1].start):
+        rows, columns = read.box[:-1], read.box[-1]
+        if (run := ends.pop((read.source, rows, columns.start), None)) is None:
+            runs.append(run := [])
+        run.append(read)
+        ends[read.source, rows, columns.stop] = run
+    return runs
 
 
 def build_plan(

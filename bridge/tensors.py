@@ -19,7 +19,7 @@ type Array = NDArray[Any]
 BLOCK_BYTES = 2 << 20
 #: The same for a transposition, each of whose blocks visits all the pages of its source.
 TRANSPOSED_BLOCK_BYTES = 16 << 20
-_STRIP = 128
+_STRIP = 64
 
 
 class DType(NamedTuple):

@@ -33,10 +33,12 @@ def import_model(
 ) -> None:
     """Convert a Hugging Face model to a Megatron checkpoint."""
     with command(as_json=as_json) as (result, reporter):
+        from ..bridge.allocation import returning_large_blocks
         from ..bridge.convert.importing import prepare_import
 
         options = _options(profiles or (), overrides or ())
-        conversion = prepare_import(model, checkpoint, options, force=force)
+        with returning_large_blocks():
+            conversion = prepare_import(model, checkpoint, options, force=force)
         _run(conversion, "import", result, reporter, force=force, workers=options.workers)
 
 

@@ -76,25 +76,9 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
     plan, model = source.check().check_tied().plan, source.config.architecture
     view = plan.as_megatron(source.store)
 
-    weights = _Folder(RELEASE, source.config.prefix)
-    weights.add(view, _weight_chunks(plan))
-    files = weights.within(index_files(weights.chunks, model, 0, weights.prefix))
-    weights.chunks.clear()
-    files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
-
-    shards, store = weights.shards, source.store
-    kept: dict[str, tuple[TensorStore, Collection[str]]] = {record.CARRIED: (store, plan.carried)}
-    if (fp8 := layout_of(source)) and isinstance(store, Dequantized):
-        scales = [name for name in store.stored.tensors if name not in store.tensors]
-        kept[record.SCALES] = store.stored, scales
-    for name, (held, keys) in kept.items():
-        if keys:
-            folder = _Folder(f"{RELEASE}/{name}")
-            folder.add(held, ((key, whole(held.tensors[key].shape)) for key in keys))
-            files |= folder.within(_listing(folder.chunks, {}, []))
-            shards += folder.shards
-
     assets = assets_of(source.location, source.config)
+    fp8 = layout_of(source)
+    # First, so that the chunks reuse the memory that this takes for a moment.
     origin = record.Record(
         source=str(source.location) if source.location.revision else source.location.folder.name,
         tensors={name: info.dtype for name, info in source.store.tensors.items()},
@@ -104,9 +88,28 @@ def plan_import(source: Source, destination: Path, options: Convert) -> Conversi
         fused=(source.config.vision and source.config.fused) or None,
         quantization=fp8 and fp8.config,
         quantized=fp8 and fp8.weights,
-    )
+    ).to_bytes()
+
+    weights = _Folder(RELEASE, source.config.prefix)
+    weights.add(view, _weight_chunks(plan))
+    files = weights.within(index_files(weights.chunks, model, 0, weights.prefix))
+    weights.chunks.clear()
+    files[f"{RELEASE}/{run_config.FILE}"] = run_config.write(model, main_dtype(view.tensors))
+
+    shards, store = weights.shards, source.store
+    kept: dict[str, tuple[TensorStore, Collection[str]]] = {record.CARRIED: (store, plan.carried)}
+    if fp8 and isinstance(store, Dequantized):
+        scales = [name for name in store.stored.tensors if name not in store.tensors]
+        kept[record.SCALES] = store.stored, scales
+    for name, (held, keys) in kept.items():
+        if keys:
+            folder = _Folder(f"{RELEASE}/{name}")
+            folder.add(held, ((key, whole(held.tensors[key].shape)) for key in keys))
+            files |= folder.within(_listing(folder.chunks, {}, []))
+            shards += folder.shards
+
     files |= {f"{RELEASE}/{record.ASSETS}/{name}": content for name, content in assets.items()}
-    files[f"{RELEASE}/{record.RECORD}"] = origin.to_bytes()
+    files[f"{RELEASE}/{record.RECORD}"] = origin
     files[TRACKER] = RELEASE.encode()
 
     staging = Staging(destination, job_of(source.seen, files), converted_files)

@@ -20,7 +20,7 @@ from ...common.errors import EnvironmentFailure
 from ...common.fingerprints import Snapshot
 from ...common.staging import Staging, check_destination
 from ..boxes import Box, shape_of, split, volume
-from ..formats.chunks import chunk_bytes
+from ..formats.chunks import TINY_BYTES, chunk_bytes
 from ..tensors import BLOCK_BYTES, DTYPES, Array, TensorStore
 
 #: Told of each further run of bytes that is done.
@@ -31,8 +31,6 @@ _LEAST_SHARD_BYTES = 128 << 20
 _MOST_SHARDS = 512
 # The disk is handed the bytes in runs of this size, so that it writes while we copy.
 _WRITEBACK_BYTES = 16 << 20
-# A smaller piece is mostly Python's work, and threads would only fight for its lock.
-_TINY_BYTES = 64 << 10
 
 
 class Piece(NamedTuple):
@@ -154,7 +152,8 @@ class Conversion:
             if progress:
                 progress(count)
 
-        is_tiny = self.nbytes < _TINY_BYTES * sum(len(shard.pieces) for shard in self.shards)
+        # Over tiny pieces, threads would only fight for Python's lock.
+        is_tiny = self.nbytes < TINY_BYTES * sum(len(shard.pieces) for shard in self.shards)
         workers = workers or (1 if is_tiny else default_workers())
         with self.claimed(force=force), ThreadPoolExecutor(workers) as pool:
             pending = self.pending()
@@ -261,7 +260,7 @@ class _Writer:
 
     def write(self, piece: Piece) -> None:
         dtype = DTYPES[piece.store.tensors[piece.key].dtype].numpy
-        if volume(piece.box) * dtype.itemsize < _TINY_BYTES:
+        if volume(piece.box) * dtype.itemsize < TINY_BYTES:
             block = self._read(piece, piece.box, dtype)
             head, tail = piece.frame(crc32(block, 0)) if piece.frame else (b"", b"")
             self._waiting += b"".join((head, block, tail))

@@ -2,7 +2,8 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
@@ -19,6 +20,8 @@ from .files import DamagedError
 
 # Mapped pages count as memory in use, so a scattered box is read through windows of this size.
 _WINDOW_BYTES = 4 << 20
+#: A smaller chunk is mostly Python's work, and none of the disk's.
+TINY_BYTES = 64 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +43,26 @@ class Payload:
     checksum: Checksum | None = None
 
 
+class Framed(ABC):
+    """Elements within a frame that has yet to be read."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def __call__(self) -> Payload:
+        """Parse the frame."""
+
+    @abstractmethod
+    def tiny(self) -> Array | None:
+        """Return the elements themselves, if one small read finds them intact in a known frame."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Chunk:
     """One box of a tensor. Its frame is parsed when it is first read."""
 
     box: Box
-    payload: Payload | Callable[[], Payload]
+    payload: Payload | Framed
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +97,15 @@ class ChunkStore:
         stored = self.stored[key]
         dtype = DTYPES[stored.info.dtype].numpy
         for shared, chunk in self._overlapping(key, stored.chunks, box):
+            target = out if shared == box else out[(*locate(shared, box), ...)]
+            if out.dtype == dtype and (tiny := _tiny(chunk)) is not None:
+                target[...] = tiny if shared == chunk.box else tiny[locate(shared, chunk.box)]
+                continue
             payload = self._open(key, chunk)
             # A chunk that was stacked over layers has more axes than its payload has strides.
             strides, first = (0,) * (len(box) - len(payload.strides)) + payload.strides, 0
             if shared != chunk.box:
                 first, strides = _strided(locate(shared, chunk.box), strides)
-            target = out if shared == box else out[(*locate(shared, box), ...)]
             _copy(payload.path, payload.offset + first * dtype.itemsize, strides, dtype, target)
 
     def check(self, key: str) -> None:
@@ -122,6 +142,13 @@ class ChunkStore:
                 self._opened[chunk] = Payload(payload.path, payload.offset, payload.strides)
             self._locks.pop(chunk, None)
             return self._opened[chunk]
+
+
+def _tiny(chunk: Chunk) -> Array | None:
+    tiny = None if isinstance(chunk.payload, Payload) else chunk.payload.tiny()
+    return (
+        tiny if tiny is None or tiny.ndim == len(chunk.box) else tiny.reshape(shape_of(chunk.box))
+    )
 
 
 def _strided(slices: Sequence[slice], strides: Shape) -> tuple[int, Shape]:

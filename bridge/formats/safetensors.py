@@ -1,7 +1,8 @@
 """The safetensors format: a JSON header, then every tensor's bytes."""
 
-import json
 from collections.abc import Mapping
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from sys import intern
 from typing import Any, NamedTuple
@@ -65,9 +66,15 @@ def header(tensors: Mapping[str, TensorInfo]) -> bytes:
     """Return the start of a file whose tensors follow in this order."""
     text, end = bytearray(b'{"__metadata__":{"format":"pt"}'), 0
     for name, info in tensors.items():
-        dtype, shape = DTYPES[info.dtype].safetensors, ",".join(map(str, info.shape))
-        start, end = end, end + info.nbytes
-        entry = f'"dtype":"{dtype}","shape":[{shape}],"data_offsets":[{start},{end}]'
-        text += f",{json.dumps(name)}:{{{entry}}}".encode()
+        described, size = _described(info)
+        start, end = end, end + size
+        entry = f'{described},"data_offsets":[{start},{end}]'
+        text += f",{encode_basestring_ascii(name)}:{{{entry}}}".encode()
     text += b"}" + b" " * (-(len(text) + 1) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+@lru_cache(maxsize=1024)
+def _described(info: TensorInfo) -> tuple[str, int]:
+    dtype, shape = DTYPES[info.dtype].safetensors, ",".join(map(str, info.shape))
+    return f'"dtype":"{dtype}","shape":[{shape}]', info.nbytes

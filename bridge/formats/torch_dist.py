@@ -1,18 +1,19 @@
 """Megatron's `torch_dist` format: chunks saved end to end, and a `.metadata` that places them."""
 
+import io
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 from ...common import limits
 from ..boxes import Box, Shape, at, shape_of, tiles
-from ..tensors import DTYPES, TensorInfo
+from ..tensors import DTYPES, Array, TensorInfo
 from . import torch_file
-from .chunks import Chunk, Payload, StoredTensor, chunk_info
+from .chunks import TINY_BYTES, Chunk, Framed, Payload, StoredTensor, chunk_info
 from .files import DamagedError, check_present, inside, read_header_file, sizes
 from .pickling import Memo, Pickled, called, dumps, instance, named, opcodes
 from .unpickling import unpickle
@@ -126,7 +127,7 @@ def _check_files(folder: Path, spans: Iterable[Span]) -> dict[str, Path]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Saved:
+class _Saved(Framed):
     """A chunk whose frame has yet to be read."""
 
     path: Path
@@ -135,6 +136,15 @@ class _Saved:
     info: TensorInfo
     box: Box
 
+    @override
+    def tiny(self) -> Array | None:
+        span, box = self.span, self.box
+        if span.length > TINY_BYTES or self.info.dtype not in DTYPES:
+            return None
+        folder, info = label(self.key, box), chunk_info(self.info, box)
+        return torch_file.read_framed(self.path, span.offset, span.length, folder, info)
+
+    @override
     def __call__(self) -> Payload:
         place, box = (self.path, self.span.offset, self.span.length), self.box
         folder, info = label(self.key, box), chunk_info(self.info, box)
@@ -198,10 +208,15 @@ def metadata(tensors: Chunks, items: Mapping[str, Span]) -> bytes:
         described += name + empty
         placed += item % (name, opcodes(None)) + shared_place(span)
     state = {"planner_data": None, "storage_meta": None, "version": "1.0.0"}
-    # The two large dictionaries are spliced in last, so that they are copied once.
+    # The two large dictionaries are spliced in last, and freed as soon as they are copied.
     state |= {"state_dict_metadata": Pickled(b"}(\0\xffu"), "storage_data": Pickled(b"}(\0\xffu")}
     start, middle, end = dumps(instance(_class("Metadata"), state)).split(b"\0\xff")
-    return b"".join([start[:2], memo.definitions, start[2:], described, middle, placed, end])
+    content = io.BytesIO()
+    for part in (start[:2], memo.definitions, start[2:], described, middle, placed, end):
+        content.write(part)
+        if isinstance(part, bytearray):
+            part.clear()
+    return content.getvalue()
 
 
 def _class(name: str) -> Pickled:

@@ -14,9 +14,12 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
+import numpy as np
+
 from ...common import limits
+from ...common.checksums import crc32
 from ..boxes import whole
-from ..tensors import DTYPES, TensorInfo
+from ..tensors import DTYPES, Array, TensorInfo
 from .chunks import Checksum, Chunk, Payload, StoredTensor, row_major, span_of
 from .files import DamagedError, check_present, sizes
 from .pickling import called, dumps, named, persistent
@@ -225,6 +228,27 @@ def find_framed(
         return None
     checksum = Checksum(offset + before, info.nbytes, crc)
     return Payload(path, checksum.offset, row_major(info.shape), checksum)
+
+
+def read_framed(
+    path: Path, offset: int, length: int, folder: str, info: TensorInfo
+) -> Array | None:
+    """Read a tensor with its frame, if that is exactly what `frame` gives for its bytes."""
+    if (size := info.nbytes) >= length:
+        return None
+    before, after = frame_lengths(folder, info)
+    if before + size + after != length:
+        return None
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.pread(descriptor, length, offset)
+    finally:
+        os.close(descriptor)
+    elements = content[before : before + size]
+    head, tail = frame(folder, info, crc32(elements, 0))
+    if len(content) == length and content.startswith(head) and content.endswith(tail):
+        return np.ndarray(info.shape, DTYPES[info.dtype].numpy, elements)
+    return None
 
 
 def _pickled(info: TensorInfo) -> bytes:

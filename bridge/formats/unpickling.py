@@ -166,11 +166,18 @@ class _Unpickler(_PURE):
         self.append = self.stack.append
 
     def load(self) -> Any:
-        """Read as the base class does, without the layers that buffer frames, in half the time."""
+        """Read as the base class does, with no buffer for frames and no call for a common code."""
         read, dispatch, memo = self.read, self.dispatch, self.memo
-        while (code := read(1)) != pickle.STOP:
-            if code == pickle.BINGET:
+        stop, get, byte, mark = pickle.STOP, pickle.BINGET, pickle.BININT1, pickle.MARK
+        while (code := read(1)) != stop:
+            if code == get:
                 self.append(memo[read(1)[0]])
+            elif code == byte:
+                self.append(read(1)[0])
+            elif code == mark:
+                self.metastack.append(self.stack)
+                self.stack = []
+                self.append = self.stack.append
             elif code:
                 dispatch[code[0]](self)
             else:
