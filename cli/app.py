@@ -1,5 +1,7 @@
 """The commands, and what becomes of their errors. Each command imports what it needs itself."""
 
+import gc
+import os
 import signal
 import sys
 from typing import Annotated
@@ -74,6 +76,10 @@ def _options(
 def main() -> None:
     """Run the command in `sys.argv`."""
     quieten_dependencies()
+    # Imports make a million objects that all stay, and collecting among them takes seconds.
+    gc.set_threshold(50_000)
+    # As in the ranks: torch then faults a large tensor in by huge pages.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Unwind, so that ranks and servers are stopped as they are on Ctrl-C.
     for sent in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(sent) is not signal.SIG_IGN:

@@ -40,7 +40,8 @@ def migrate(
     """
     given = Request.of(model, out, profiles, overrides, force).checked(preflight_migration)
     name, folder = given.start.name, given.folder
-    with given.claimed(), tracked(f"migrate {name}", str(given.location), given.profile) as tracker:
+    tracking = tracked(f"migrate {name}", str(given.location), given.profile)
+    with given.claimed(), tracking as tracker, given.preloading():
         download(given)
         findings = import_model(given) + _verify(given)
         if findings.holds(VERIFICATION):

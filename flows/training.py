@@ -48,7 +48,8 @@ def train(
     """
     given = Request.of(model, out, profiles, overrides, force).checked(preflight_training)
     name, folder = given.subject or given.start.name, given.folder
-    with given.claimed(), tracked(f"train {name}", name, given.profile) as tracker:
+    tracking = tracked(f"train {name}", name, given.profile)
+    with given.claimed(), tracking as tracker, given.preloading():
         if given.location and not given.imports:
             download(given)
         findings = import_model(given) if given.imports else Findings()

@@ -22,6 +22,7 @@ from .gates import (
     round_trip,
     tokenizer,
 )
+from .models.memory import sparing_imports
 from .models.pretrained import ReferenceFailure
 from .provenance import circumstances, provenance
 from .subject import Subject
@@ -96,7 +97,7 @@ def _run(
     """
     files = Snapshot({**subject.source.seen.files, **subject.checkpoint.seen.files})
     try:
-        with files.held():
+        with files.held(), sparing_imports():
             found = check(subject)
         files.check()
         return found

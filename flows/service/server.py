@@ -11,9 +11,10 @@ from contextvars import copy_context
 from functools import cache
 
 from prefect.client.orchestration import get_client
+from prefect.settings import PREFECT_API_URL
 
 from ...common.errors import EnvironmentFailure
-from ...tasks.tracking.embedded import has_prefect_server, in_turn
+from ...tasks.tracking.embedded import in_turn
 
 # Its input ends when this process does, however that happens.
 _WATCHDOG = "import signal, sys; sys.stdin.read(); signal.pidfd_send_signal(int(sys.argv[1]), 9)"
@@ -25,7 +26,7 @@ def reach_prefect() -> None:
         # The embedded server inherits this thread's mask, so Ctrl-C at the terminal spares it. It
         # has to outlive the flow, which would otherwise keep trying to report its own end.
         with (
-            nullcontext() if has_prefect_server() else in_turn("prefect"),
+            nullcontext() if PREFECT_API_URL.value() else in_turn("prefect"),
             ThreadPoolExecutor(1, initializer=_block_interrupts) as pool,
         ):
             pool.submit(copy_context().run, _greet).result()

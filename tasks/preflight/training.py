@@ -1,7 +1,7 @@
 """What `megaferry train` and `megaferry migrate` were given, checked."""
 
 from collections.abc import Generator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,7 +26,8 @@ from ...training.backends.checkpoints import (
     resumable,
 )
 from ...training.job import Job
-from ...training.launch.placement import check_placement
+from ...training.launch.launcher import preloading
+from ...training.launch.placement import check_placement, modules_to_preload
 from ...training.planning.continuing import continued
 from ...training.planning.start import plan_random
 from ...validation.evaluation.harness import check_tasks
@@ -138,6 +139,10 @@ class TrainingJob:
             if self.force:
                 self.folder.withdraw_verdict()
             yield
+
+    def preloading(self) -> AbstractContextManager[None]:
+        """Import for the ranks beside the stages that come before them, if any will be needed."""
+        return preloading(() if _is_trained(self) else modules_to_preload(self.profile))
 
     def download(self) -> None:
         """Fetch the pinned commit's config, tokenizer and weights, as far as they are needed."""

@@ -1,6 +1,6 @@
 """Where the evidence is kept.
 
-- `embedded`: the user's Prefect and MLflow, or our own
+- `embedded`: the user's Prefect and MLflow, or our own, such as a command's `temporary_server`
 - `store`: reaching MLflow
 - `tracker`: logging a run, under one of `names`, and to `mirrors` such as TensorBoard
 - `run_record`: what it has logged, for `uploading` after an outage

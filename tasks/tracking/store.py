@@ -4,10 +4,11 @@
 # pyright: reportUnknownMemberType=false
 
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from ...common import interrupts
 from ...common.secrets import redacted
 from .embedded import embedded_artifacts, embedded_tracking_uri, in_turn
 
@@ -74,6 +75,13 @@ class Store:
                     raise
             found = self.client.get_experiment_by_name(name)
         return found.experiment_id
+
+
+def open_embedded() -> None:
+    """Import MLflow and create its embedded database ahead of a run, which reports any failure."""
+    if tracking_uri() == embedded_tracking_uri():
+        with suppress(Exception), interrupts.deferred():
+            Store()
 
 
 def runs_page(server: str, experiment: str, run_id: str = "") -> str:

@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 from nvrx_releases import newest_nvrx, nvrx  # noqa: F401
 from workbench import importing_tests
@@ -11,7 +12,8 @@ from workbench import importing_tests
 from megaferry.profiles import EnvironmentFailure
 from megaferry.profiles.cluster import Restarts
 from megaferry.training.events import Failed, Joined, count_restarts
-from megaferry.training.launch.launcher import Launch, launch
+from megaferry.training.launch.launcher import Launch, Torchrun, launch, preloading, supervise
+from processes import assert_gone
 
 SALLOC = {"SLURM_JOB_ID": "7", "SLURM_TASKS_PER_NODE": "8(x2)", "SLURM_NNODES": "2"}
 ARRAY_TASK = SALLOC | {"SLURM_ARRAY_TASK_ID": "3", "SLURM_PROCID": "0"}
@@ -38,6 +40,59 @@ def test_the_newest_nvrx_launches_twice_in_a_directory_and_restarts_a_killed_ran
     assert set(seen["listening"]) == {"127.0.0.1"}
     assert seen["directory"] == str(directory)
     assert not any(directory.iterdir())
+
+
+@pytest.fixture
+def forking(tmp_path, monkeypatch):
+    """Launches two ranks with modules to preload, and gives what the second has seen."""
+    for name, value in (importing_tests() | {"OMP_NUM_THREADS": "2"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*modules):
+        with preloading(modules):
+            running = Torchrun("heartbeats", tmp_path, 2, Restarts(), preload=modules)
+            ended = supervise(running, tmp_path, None, resumes=True).check()
+        seen = json.loads((tmp_path / "1.json").read_text())
+        assert (ended.finished_ranks, seen["threads"], seen["directory"]) == (2, 2, str(tmp_path))
+        return count_restarts(ended.events), seen["preloaded"]
+
+    return run
+
+
+def test_forked_ranks_have_the_launchers_imports_and_their_own_threads(forking):
+    assert forking("this") == (0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("nvrx")
+def test_a_forked_rank_that_is_killed_comes_back_as_a_new_process(forking, tmp_path):
+    assert forking("this") == (0, True)
+    (tmp_path / "kill").touch()
+    assert forking("this") == (1, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
+        "1 / 0",
+    ],
+)
+def test_no_rank_is_forked_after_an_import_that_starts_a_thread_or_fails(
+    forking, code, tmp_path, monkeypatch
+):
+    (tmp_path / "troubled.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    assert forking("this", "troubled") == (0, False)
+
+
+def test_a_launcher_that_gets_no_job_is_ended():
+    before = {*psutil.Process().children()}
+    with preloading(("this",)):
+        started = {*psutil.Process().children()} - before
+    assert_gone(started)
 
 
 @pytest.mark.slow

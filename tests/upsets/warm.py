@@ -121,6 +121,7 @@ class ForkedRanks:
 def become_command(order, count, outputs):
     from megaferry.cli import main
     from megaferry.tasks import gathering
+    from megaferry.tasks.preflight import training
     from megaferry.training.launch import isolated, placement
 
     os.setsid()
@@ -139,6 +140,7 @@ def become_command(order, count, outputs):
         finally:
             os._exit(0)
     placement.node_of = lambda job: ForkedRanks(ours, job)
+    training.modules_to_preload = lambda _: ()
     gathering.isolated = lambda call, folder, **_: isolated.Called("", 0, folder, call())
     sys.argv = ["megaferry", *order["command"]]
     try:

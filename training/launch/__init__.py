@@ -2,6 +2,7 @@
 
 - `placement`: where a job's ranks start
 - `launcher`: starting and following them on one machine, through `torchrun`
+- `forking`: a launcher that imports once for all its ranks on a CPU
 - `rendezvous`: where several nodes find each other
 - `slurm`: a Slurm job, whose script is `sbatch`
 - `process`: the life of a rank's process

@@ -1,5 +1,6 @@
 """Start ranks, follow their events, have them restarted, and leave no process behind."""
 
+import json
 import logging
 import os
 import re
@@ -24,6 +25,7 @@ from ...common.errors import Bug, EnvironmentFailure, InputError
 from ...profiles.cluster import Restarts
 from .. import events
 from ..events import Event, Failed, Finished, Joined
+from .forking import THREADS_VARIABLE, Order
 from .process import LOG, PARENT_VARIABLE, RENDEZVOUS_VARIABLE
 
 _log = logging.getLogger(__name__)
@@ -43,6 +45,10 @@ _ANY_ALLOCATION = {
 }
 # NVRx's Unix sockets lie in the scratch folder, and their paths must fit in 107 bytes.
 _LONGEST_TMPDIR = 50
+
+type _Importing = tuple[subprocess.Popen[bytes], tempfile.TemporaryDirectory[str]]
+#: Launchers that wait for a job. Each dies with the thread that started it.
+_early: dict[tuple[int, tuple[str, ...]], _Importing] = {}
 
 
 @dataclass(frozen=True)
@@ -146,7 +152,10 @@ class Nodes:
 
 @dataclass
 class Torchrun:
-    """The launcher of this machine's ranks, as a `Running`. `launch` explains the attributes."""
+    """The launcher of this machine's ranks, as a `Running`. `launch` explains the attributes.
+
+    With modules to `preload`, it imports them once and forks the ranks, which must use no GPU.
+    """
 
     module: str
     workspace: Path
@@ -154,6 +163,7 @@ class Torchrun:
     restarts: Restarts | None = None
     environment: Mapping[str, str] = field(default_factory=dict[str, str])
     nodes: Nodes | None = None
+    preload: tuple[str, ...] = ()
     _process: subprocess.Popen[bytes] | None = field(default=None, init=False)
 
     @property
@@ -171,10 +181,10 @@ class Torchrun:
 
     def start(self) -> None:
         """Start it."""
-        fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
-        self._scratch = tempfile.TemporaryDirectory(
-            prefix="megaferry-", dir=None if fits else "/tmp"
-        )
+        if self.preload:
+            self._start_forking()
+            return
+        self._scratch = _make_scratch()
         with (self.workspace / LOG).open("ab") as log:
             self._process = subprocess.Popen(
                 self.command,
@@ -201,6 +211,16 @@ class Torchrun:
             kill_tree(self._process)
             self._scratch.cleanup()
 
+    def _start_forking(self) -> None:
+        key = threading.get_ident(), self.preload
+        is_waiting = key in _early and _early[key][0].poll() is None
+        self._process, self._scratch = _early.pop(key) if is_waiting else _start_importing(key[1])
+        variables, log = self._variables(self._scratch.name), str(self.workspace / LOG)
+        order = Order(self.command[3:], self.ranks, variables, str(Path.cwd()), log)
+        assert self._process.stdin
+        with suppress(BrokenPipeError), self._process.stdin as pipe:  # `poll` tells of its end.
+            pipe.write(f"{json.dumps(order)}\n".encode())
+
     def _rendezvous_options(self) -> list[str]:
         # Through files by default, because torch's TCP store listens on every interface.
         nodes, patience = self.nodes, round((self.restarts or Restarts()).start_timeout)
@@ -224,20 +244,60 @@ class Torchrun:
         ]
 
     def _variables(self, scratch: str) -> dict[str, str]:
-        defaults = {
-            "PYTHONHASHSEED": "0",  # So that all ranks order a set alike.
-            "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.ranks)),
-            # On a CPU, faulting in each large tensor anew costs a fifth of a step.
-            "THP_MEM_ALLOC_ENABLE": "1",
-        }
-        ours = {"PYTHONSAFEPATH": "1", "TMPDIR": scratch, PARENT_VARIABLE: str(os.getpid())}
-        ours["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        defaults = {THREADS_VARIABLE: str(max(1, len(os.sched_getaffinity(0)) // self.ranks))}
+        ours: dict[str, str] = {}
         if not self.nodes:
             defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
             ours[RENDEZVOUS_VARIABLE] = f"{scratch}/store"
         elif not self.nodes.address:
             ours[RENDEZVOUS_VARIABLE] = str(self.nodes.folder / "store")
-        return {**defaults, **os.environ, **_ANY_ALLOCATION, **ours, **self.environment}
+        return {**defaults, **_variables_of_any_job(scratch), **ours, **self.environment}
+
+
+def _variables_of_any_job(scratch: str) -> dict[str, str]:
+    """Any that Python or torch reads as it starts belongs here, for a launcher that forks."""
+    defaults = {
+        "PYTHONHASHSEED": "0",  # So that all ranks order a set alike.
+        # On a CPU, faulting in each large tensor anew costs a fifth of a step.
+        "THP_MEM_ALLOC_ENABLE": "1",
+    }
+    ours = {"PYTHONSAFEPATH": "1", "TMPDIR": scratch, PARENT_VARIABLE: str(os.getpid())}
+    ours["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    return {**defaults, **os.environ, **_ANY_ALLOCATION, **ours}
+
+
+def _make_scratch() -> tempfile.TemporaryDirectory[str]:
+    fits = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TMPDIR
+    return tempfile.TemporaryDirectory(prefix="megaferry-", dir=None if fits else "/tmp")
+
+
+def _start_importing(modules: tuple[str, ...]) -> _Importing:
+    scratch = _make_scratch()
+    # No library may start CUDA or a pool of threads before the fork.
+    forkable = {"CUDA_VISIBLE_DEVICES": "", THREADS_VARIABLE: "1"}
+    process = subprocess.Popen(
+        [sys.executable, "-u", "-m", Order.__module__, *modules],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=_variables_of_any_job(scratch.name) | forkable,
+        start_new_session=True,
+    )
+    return process, scratch
+
+
+@contextmanager
+def preloading(modules: tuple[str, ...]) -> Generator[None]:
+    """Start a launcher's imports now, for the next `Torchrun` of this thread that wants them."""
+    key = threading.get_ident(), modules
+    if modules:
+        _early[key] = _start_importing(modules)
+    try:
+        yield
+    finally:
+        if unused := _early.pop(key, None):
+            with unused[0] as process, unused[1]:
+                kill_tree(process)
 
 
 def launch(

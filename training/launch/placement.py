@@ -82,7 +82,15 @@ def node_of(
             address = os.environ.get(FIRST_NODE_VARIABLE, rendezvous.host) + address
         nodes = Nodes(count, folder, address, is_first) if count > 1 else None
     ranks, restarts = job.layout.ranks // count, job.profile.restarts
-    return Torchrun(RANK_MODULE, job.workspace, ranks, restarts, _environment(job), nodes)
+    preload = modules_to_preload(job.profile)
+    return Torchrun(RANK_MODULE, job.workspace, ranks, restarts, _environment(job), nodes, preload)
+
+
+def modules_to_preload(profile: Profile) -> tuple[str, ...]:
+    """Return what the launcher imports for its ranks, if they all run on this machine's CPU."""
+    if profile.machine.nodes > 1 or profile.cluster.launcher == "slurm" or gpus_per_node(profile):
+        return ()
+    return (f"megaferry.training.backends.{profile.train.backend}.learner",)
 
 
 def _environment(job: Job) -> dict[str, str]:

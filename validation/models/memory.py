@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+from collections.abc import Generator
+from contextlib import contextmanager
 from math import prod
 from pathlib import Path
 
@@ -42,6 +44,16 @@ def needed(subject: Subject, bytes_per_parameter: int) -> int:
 def must_stream(subject: Subject, dtype: torch.dtype = torch.float32) -> bool:
     """Tell whether a forward pass has to run one layer at a time."""
     return needed(subject, FORWARD * (2 if dtype == torch.float64 else 1)) > available(subject)
+
+
+@contextmanager
+def sparing_imports() -> Generator[None]:
+    """Keep each `release` from visiting all that exists by now, which takes half a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def release(subject: Subject) -> None:
