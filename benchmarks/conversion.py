@@ -14,7 +14,9 @@ HERE = Path(__file__).parent
 MEGAFERRY = Path(sys.executable).with_name("megaferry")
 
 
-def measure(command: list[str | Path], output: Path) -> tuple[float, float, float]:
+def measure(
+    command: list[str | Path], output: Path, environment: dict[str, str] | None = None
+) -> tuple[float, float, float]:
     """Return a process's seconds until its output is on the disk, its peak MiB and its CPU seconds.
 
     The last word of the command is its source, which every tool finds equally warm in the cache.
@@ -25,7 +27,7 @@ def measure(command: list[str | Path], output: Path) -> tuple[float, float, floa
     subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
     with tempfile.TemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen([*command, output], stdout=log, stderr=log)
+        process = subprocess.Popen([*command, output], stdout=log, stderr=log, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)
