@@ -106,6 +106,15 @@ def with_rates(figures: dict[str, Any], turns: list[Span]) -> dict[str, Any]:
     return figures
 
 
+def undisturbed_gflops(dtype: str) -> int:
+    """Return the best of many matmul rates. A side that takes turns cannot measure its own."""
+    import torch
+
+    from megaferry.training.measuring import matmul_rate
+
+    return round(max(matmul_rate.__wrapped__(getattr(torch, dtype)) for _ in range(50)) / 1e9)
+
+
 def detection_seconds(job: Job, step: Stepper, batches: Batches) -> float:
     """Time what detection adds to a step, if it reports as often as it can.
 
@@ -195,11 +204,14 @@ def main() -> None:
             results = in_turns(launches)
         else:
             results = {side: (start(), [(0, math.inf)]) for side, start in launches.items()}
+        peak = 0
         for side, (ended, turns) in results.items():
             if ended.exit_code:  # The log goes with the scratch folder.
                 failures.append(f"{side} failed:\n{ended.log.read_text(errors='replace')}")
             else:
                 figures = json.loads((folder / "work" / side / "result.json").read_text())
+                if given.in_turns and "peak_gflops" in figures:
+                    figures["peak_gflops"] = peak = peak or undisturbed_gflops(train.dtype)
                 measured[side] = with_rates(figures, turns)
     sys.stdout.write(json.dumps(measured, indent=2) + "\n")
     if failures:
