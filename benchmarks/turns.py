@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 
 from megaferry.training.events import Event, Joined
-from megaferry.training.launch.launcher import Launch
+from megaferry.training.launch.supervision import Launch
 
 #: From when until when, by `time.monotonic`, which all processes share.
 type Span = tuple[float, float]

@@ -6,6 +6,7 @@
 - `owned`: our list of the files in a folder, with their `checksums`. Only those are removed
 - `locks`: who is writing a folder, and who is reading it
 - `interrupts`: holding Ctrl-C back
+- `processes`: ending one with all that it started
 - `fingerprints`: whether an input is still the same, and `machine`: whether the rest is
 - `secrets`: keeping tokens out of all that is shown or stored
 - `text`: sizes and safe text for people

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from megaferry.training.launch.launcher import kill_tree
+from megaferry.common.processes import kill_tree
 
 
 def assert_gone(processes):

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from ..common.errors import EnvironmentFailure, MegaferryError
 from .job import Job
-from .launch.launcher import Launch, Torchrun, supervise
+from .launch.launcher import Torchrun
 from .launch.placement import node_of
 from .launch.rendezvous import Rendezvous, Round, await_rendezvous
 from .launch.sbatch import LAUNCH_VARIABLE, TIME_LIMIT_SIGNAL
+from .launch.supervision import Launch, supervise
 
 #: How long a node waits for the flow to reach its training.
 PATIENCE_SECONDS = 3600.0
@@ -45,7 +46,7 @@ def join(workspace: Path, patience: float = PATIENCE_SECONDS) -> Launch:
 
 
 class _Guest:
-    """A node's launcher, as a `launcher.Running` that does not outlive the rendezvous."""
+    """A node's launcher, as a `supervision.Running` that does not outlive the rendezvous."""
 
     def __init__(self, launcher: Torchrun, rendezvous: Rendezvous, own: Round, job: Job) -> None:
         self._launcher, self._rendezvous, self._round = launcher, rendezvous, own

@@ -26,8 +26,8 @@ from .data.preview import Shown, first_samples
 from .data.vocabulary import Vocabulary
 from .events import Event, Follower, Note, Started, Step, Stopped, StragglerReport, Warned
 from .job import ADAPTER, CORRECTED, DATA, Job
-from .launch.launcher import Launch
 from .launch.placement import check_placement, idle_gpus, run_ranks
+from .launch.supervision import Launch
 from .planning.continuing import continued
 from .planning.layout import gpus_per_node
 from .planning.schedule import last_stable_step, learning_rate, length_warnings

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from ...common.errors import EnvironmentFailure
-from ...training.launch.launcher import kill_tree
+from ...common.processes import kill_tree
 from ...training.launch.process import signal_on_parent_death
 
 _POLL_SECONDS = 0.2

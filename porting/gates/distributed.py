@@ -10,7 +10,8 @@ from ...training import events, run
 from ...training.backends import checkpoints
 from ...training.events import Event, Failed
 from ...training.job import Job
-from ...training.launch.launcher import Launch, launch
+from ...training.launch.launcher import launch
+from ...training.launch.supervision import Launch
 from ...validation.evidence import FailedCase, Findings, Location, Training, judged, skipped, within
 from ...validation.gates.training import check_training, command_of
 from ...validation.port_record import Check, Known, Part, PortRecord, Probe, Recording, Risk

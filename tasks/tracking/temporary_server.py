@@ -14,7 +14,7 @@ from collections.abc import Generator
 from contextlib import contextmanager
 from functools import cache
 
-from ...training.launch.launcher import kill_tree
+from ...common.processes import kill_tree
 from ...training.launch.process import PARENT_VARIABLE, die_with_parent
 from .embedded import configure, has_prefect_server, in_turn
 

@@ -12,7 +12,8 @@ from workbench import importing_tests
 from megaferry.profiles import EnvironmentFailure
 from megaferry.profiles.cluster import Restarts
 from megaferry.training.events import Failed, Joined, count_restarts
-from megaferry.training.launch.launcher import Launch, Torchrun, launch, preloading, supervise
+from megaferry.training.launch.launcher import Torchrun, launch, preloading
+from megaferry.training.launch.supervision import Launch, supervise
 from processes import assert_gone
 
 SALLOC = {"SLURM_JOB_ID": "7", "SLURM_TASKS_PER_NODE": "8(x2)", "SLURM_NNODES": "2"}

@@ -22,7 +22,8 @@ from megaferry.training.backends.adapters import initial_a, plan_adapter_export
 from megaferry.training.data.batches import IGNORED, Batches
 from megaferry.training.data.vocabulary import Vocabulary
 from megaferry.training.events import Finished, Follower, Note, Step
-from megaferry.training.launch.launcher import Launch, launch
+from megaferry.training.launch.launcher import launch
+from megaferry.training.launch.supervision import Launch
 from megaferry.training.run import Trained, prepare
 from predicting import save_predicting
 from tiny import SIGMOID_EXPERTS, has_experts, hf_model, save_tiny

@@ -93,7 +93,7 @@ def become_rank(workspace, rank, ranks, store):
 
 
 class ForkedRanks:
-    """A `launcher.Running`."""
+    """A `supervision.Running`."""
 
     command = ("forked",)
 

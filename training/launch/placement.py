@@ -13,9 +13,10 @@ from ..events import Event, Note
 from ..job import Job
 from ..planning.layout import count_gpus, gpus_per_node
 from . import slurm
-from .launcher import Launch, Nodes, Torchrun, supervise
+from .launcher import Nodes, Torchrun
 from .rendezvous import Rendezvous, hosting
 from .sbatch import FIRST_NODE_VARIABLE
+from .supervision import Launch, supervise
 
 RANK_MODULE = "megaferry.training.rank"
 

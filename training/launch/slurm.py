@@ -14,10 +14,10 @@ from ...profiles.cluster import Cluster
 from ..backends.checkpoints import progress_of
 from ..events import Event, Note
 from ..job import Job
-from .launcher import Launch, supervise
 from .process import LOG
 from .rendezvous import Rendezvous
 from .sbatch import TIME_LIMIT_SIGNAL, batch_script, sbatch_options
+from .supervision import Launch, supervise
 
 #: What a job needs on the flow's machine.
 COMMANDS = ("sbatch", "srun", "squeue", "scontrol", "scancel")
@@ -66,7 +66,7 @@ def submit(job: Job, rendezvous: Rendezvous, on_event: Callable[[Event], None] |
 
 
 class _Allocation:
-    """A Slurm job, as a `launcher.Running`. It is requeued if it ends through no fault of its own.
+    """A Slurm job, as a `supervision.Running`. It is requeued if its end is not its fault.
 
     Attributes:
         failure: Why it ended, where the ranks cannot tell.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...training.launch.isolated import Called
-from ...training.launch.launcher import Launch
+from ...training.launch.supervision import Launch
 from ...training.resiliency.stragglers import FEWEST_SAMPLES, describe_straggler
 from ...training.run import Trained
 from ..evidence import (
