@@ -28,6 +28,21 @@ conversion._LEAST_SHARD_BYTES = 20_000
 for parameters in json.loads(sys.argv[1]):
     convert(**parameters)
 """
+SENT = """
+from megaferry.flows import convert
+from megaferry.tasks.stages import stage
+import cloudpickle, prefect
+
+def sent():
+    return len(cloudpickle.dumps(prefect.context.serialize_context()))
+
+@prefect.flow
+def large():
+    plan = bytes(1_000_000)
+    print(stage("import", lambda: plan and sent()))
+
+large()
+"""
 
 
 def converting(*calls):
@@ -53,6 +68,13 @@ def test_a_stored_conversion_writes_the_same_checkpoint_and_nothing_else_is_unpi
     assert files_in(tmp_path / "sent") == files_in(
         AutoBridge.import_ckpt(source, tmp_path / "here")
     )
+
+
+@pytest.mark.slow
+def test_what_a_stage_works_on_is_not_sent_with_its_tasks():
+    ran = megaferry(program=(sys.executable, "-P", "-c", SENT))
+    assert ran.status == 0, ran.stderr
+    assert 0 < int(ran.stdout) < 100_000
 
 
 @pytest.mark.slow
