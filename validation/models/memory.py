@@ -3,7 +3,7 @@
 import ctypes
 import gc
 from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import prod
 from pathlib import Path
 
@@ -30,8 +30,18 @@ def available(subject: Subject) -> int:
     free = psutil.virtual_memory().available
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdecimal():
-        free = min(free, int(limit) - psutil.Process().memory_info().rss)
+        free = min(free, int(limit) - held())
     return int(0.85 * free)
+
+
+def held() -> int:
+    """Return the bytes of this process, and of its own: Prefect's server and a waiting launcher."""
+    total = (own := psutil.Process()).memory_info().rss
+    for child in own.children(recursive=True):
+        with suppress(psutil.Error):
+            info = child.memory_info()
+            total += info.rss - info.shared
+    return total
 
 
 def needed(subject: Subject, bytes_per_parameter: int) -> int:
