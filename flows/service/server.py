@@ -11,10 +11,11 @@ from contextvars import copy_context
 from functools import cache
 
 from prefect.client.orchestration import get_client
-from prefect.settings import PREFECT_API_URL
+from prefect.settings import PREFECT_API_URL, PREFECT_HOME
 
 from ...common.errors import EnvironmentFailure
 from ...tasks.tracking.embedded import in_turn
+from ...tasks.tracking.temporary_server import is_temporary, log_path
 
 # Its input ends when this process does, however that happens.
 _WATCHDOG = "import signal, sys; sys.stdin.read(); signal.pidfd_send_signal(int(sys.argv[1]), 9)"
@@ -32,13 +33,20 @@ def reach_prefect() -> None:
             pool.submit(copy_context().run, _greet).result()
     except Exception as error:
         reason = str(error).partition("\n")[0]
-        raise EnvironmentFailure(
-            f"cannot reach Prefect: {reason}",
-            "Check PREFECT_API_URL, or unset it to use the embedded server.",
-        ) from error
+        raise EnvironmentFailure(f"cannot reach Prefect: {reason}", _remedy()) from error
     embedded = sys.modules.get("prefect.server.api.server")
     if server := embedded and embedded.SubprocessASGIServer().server_process:
         _tie(server.pid)
+
+
+def _remedy() -> str:
+    address = PREFECT_API_URL.value()
+    if address and not is_temporary(address):
+        return "Check PREFECT_API_URL, or unset it to use the embedded server."
+    return (
+        f"The embedded server has failed{f'; see {log_path()}' if address else ''}. If its "
+        f"database is damaged, move {PREFECT_HOME.value()} aside: runs and evidence lie elsewhere."
+    )
 
 
 def _block_interrupts() -> None:

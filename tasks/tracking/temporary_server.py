@@ -13,7 +13,9 @@ import sys
 from collections.abc import Generator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 
+from ...common.home import home
 from ...common.processes import kill_tree
 from ...training.launch.process import PARENT_VARIABLE, die_with_parent
 from .embedded import configure, has_prefect_server, in_turn
@@ -41,13 +43,26 @@ def temporary_server() -> Generator[None]:
         yield
 
 
+def is_temporary(address: str) -> bool:
+    """Tell whether this process has started the server at an address."""
+    return bool(_start.cache_info().currsize) and _start() == address
+
+
+def log_path() -> Path:
+    """Return where the temporary servers of all commands write their errors."""
+    return home() / "logs" / "temporary-prefect.log"
+
+
 @cache
 def _start() -> str:
     """Return its address at once. Requests wait in the socket's queue until it is ready."""
-    with socket.create_server((_HOST, 0)) as listener:
+    log_path().parent.mkdir(parents=True, exist_ok=True)
+    with socket.create_server((_HOST, 0)) as listener, log_path().open("ab") as log:
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
             stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
             env={**os.environ, **_SETTINGS, PARENT_VARIABLE: str(os.getpid())},
             pass_fds=[listener.fileno()],
             # Ctrl-C spares it. The flow would otherwise keep trying to report its own end.

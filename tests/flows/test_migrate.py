@@ -162,3 +162,16 @@ def test_interrupt_during_training_leaves_no_process(sent, tmp_path):
     assert "Traceback" not in rest
     _, alive = psutil.wait_procs(started, timeout=5)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
+
+
+@pytest.mark.slow
+def test_a_damaged_database_of_prefect_is_named_and_the_remedy_works(tmp_path):
+    source, home = save_tiny(tmp_path / "source"), tmp_path / "home"
+    (own := home / "prefect").mkdir(parents=True)
+    (own / "prefect.db").write_text("not a database" * 100)
+    command = ("migrate", source, "--profile", "smoke")
+    migrate = partial(megaferry, *command, MEGAFERRY_HOME=home, PREFECT_HOME=own)
+    migrate().assert_refused("temporary-prefect.log", f"move {own} aside", status=3)
+    assert "not a database" in (home / "logs" / "temporary-prefect.log").read_text()
+    own.rename(tmp_path / "aside")
+    assert migrate().status == 0
