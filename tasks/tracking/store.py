@@ -4,11 +4,13 @@
 # pyright: reportUnknownMemberType=false
 
 import os
+import tempfile
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from ...common import interrupts
+from ...common.atomic import write_file
 from ...common.secrets import redacted
 from .embedded import embedded_artifacts, embedded_tracking_uri, in_turn
 
@@ -28,6 +30,8 @@ class Store:
         is_file = self.uri.startswith("sqlite:")
         # The first client creates the database's tables, which two must not do at once.
         with in_turn("mlflow") if is_file else nullcontext():
+            if self.uri == embedded_tracking_uri():
+                _create(Path(self.uri.removeprefix("sqlite:///")))
             self.client: Any = MlflowClient(self.uri)
             # Without a server to hold them, artifacts would go to ./mlruns.
             self.experiment = self._open_experiment(embedded_artifacts() if is_file else None)
@@ -75,6 +79,16 @@ class Store:
                     raise
             found = self.client.get_experiment_by_name(name)
         return found.experiment_id
+
+
+def _create(database: Path) -> None:
+    """Put a new database in place whole. MLflow cannot finish one that a kill left half made."""
+    from mlflow import MlflowClient
+
+    if not database.exists():
+        with tempfile.TemporaryDirectory(prefix="megaferry-") as folder:
+            MlflowClient(f"sqlite:///{folder}/new.db")
+            write_file(database, Path(folder, "new.db").read_bytes())
 
 
 def open_embedded() -> None:

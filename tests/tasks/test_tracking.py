@@ -3,11 +3,12 @@
 import math
 import signal
 import socket
+import sys
 
 import pytest
 import sqlalchemy
 
-from commands import files_in
+from commands import files_in, megaferry
 from megaferry.profiles import EnvironmentFailure, InputError, Profile, load_profile
 from megaferry.profiles.matrix import Matrix
 from megaferry.tasks.reporting import store_evidence
@@ -176,3 +177,21 @@ def test_ctrl_c_within_a_write_lets_it_end_and_the_run_is_marked_as_killed():
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     run = Store().client.get_run(trackers[0].tracking.run_id)
     assert (run.info.status, run.data.metrics) == ("KILLED", {"loss": 3.0, "main/loss": 3.0})
+
+
+KILLED_AT_A_MIGRATION = """
+import os, alembic.op
+from megaferry.tasks.tracking.store import Store
+
+create = alembic.op.create_index
+alembic.op.create_index = lambda *given, **named: (create(*given, **named), os._exit(9))
+Store()
+"""
+
+
+@pytest.mark.slow
+def test_a_kill_during_the_first_start_leaves_a_store_that_opens(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGAFERRY_HOME", str(tmp_path))
+    program = (sys.executable, "-P", "-c", KILLED_AT_A_MIGRATION)
+    assert megaferry(program=program, TMPDIR=tmp_path).status == 9
+    assert Store().search({}) == []
