@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 
 #: What the name of a script's scratch folder starts with, and that of its thread.
 SCRATCH = "megaferry-script-"
+#: Names where those folders go in a process that runs no exit handlers. Its parent removes it.
+SCRATCH_VARIABLE = "MEGAFERRY_SCRATCH"
 _FORM = "Write it as `[cd FOLDER &&] [NAME=VALUE] python FILE.py ARGUMENTS`, or with `-m MODULE`"
 
 

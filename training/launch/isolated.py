@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from typing import Any
 from ...common.atomic import is_full, write_file
 from ...common.errors import EnvironmentFailure, MegaferryError, blame, outage
 from ...common.extensions import hide_unusable
+from ..command import SCRATCH_VARIABLE
 from ..faults import TRAIL, Fault, print_traceback
 from .process import PARENT_VARIABLE, die_with_parent
 
@@ -52,6 +54,7 @@ def isolated[T](
     (folder / _TRAIL).write_text("")
     (folder / _CALL).write_bytes(pickle.dumps(call))
     command = [sys.executable, "-P", "-u", "-m", __name__, str(folder)]
+    scratch = tempfile.TemporaryDirectory(prefix="megaferry-", ignore_cleanup_errors=True)
     with (folder / _LOG).open("wb") as log:
         process = subprocess.Popen(
             command,
@@ -64,6 +67,7 @@ def isolated[T](
                 **os.environ,
                 **(environment or {}),
                 PARENT_VARIABLE: str(os.getpid()),
+                SCRATCH_VARIABLE: scratch.name,
             },
             start_new_session=True,
         )
@@ -75,6 +79,7 @@ def isolated[T](
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        scratch.cleanup()
         (folder / _CALL).unlink(missing_ok=True)
     if (folder / _RESULT).exists():
         outcome = _taken(folder / _RESULT)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...command import SCRATCH
+from ...command import SCRATCH, SCRATCH_VARIABLE
 
 _LARGEST_COPY, _LEVELS = 16 << 20, 3
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
@@ -22,7 +22,9 @@ _CHANGES = {"os.rename": 2} | dict.fromkeys(
 
 def scratch_copy(source: Path, within: Path | None = None) -> Path:
     """Copy a repository's small files. Its large ones, and what lies around it, are linked."""
-    top = Path(tempfile.mkdtemp(prefix=SCRATCH, dir=within)).resolve()
+    top = Path(
+        tempfile.mkdtemp(prefix=SCRATCH, dir=within or os.getenv(SCRATCH_VARIABLE))
+    ).resolve()
     atexit.register(shutil.rmtree, top, ignore_errors=True)
     above = source.parents[:_LEVELS]
     root = top / source.relative_to(above[-1])
