@@ -6,9 +6,11 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import nvidia_resiliency_ext
 import psutil
 import torch
+from threadpoolctl import threadpool_info
 
 from megaferry.training.launch.process import as_rank
 from megaferry.training.resiliency.health import RankHealth
@@ -22,7 +24,11 @@ if __name__ == "__main__":
         seen = {
             "nvrx": nvidia_resiliency_ext.__file__,
             "preloaded": "this" in sys.modules,
-            "threads": torch.get_num_threads(),
+            "threads": [
+                torch.get_num_threads(),
+                *(p["num_threads"] for p in threadpool_info()),
+            ],
+            "drawn": [np.random.random(), torch.rand(1, dtype=torch.float64).item()],
             "directory": str(Path.cwd()),
             "listening": [c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN],
         }

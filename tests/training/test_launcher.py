@@ -54,15 +54,17 @@ def forking(tmp_path, monkeypatch):
         with preloading(modules):
             running = Torchrun("heartbeats", tmp_path, 2, Restarts(), preload=modules)
             ended = supervise(running, tmp_path, None, resumes=True).check()
-        seen = json.loads((tmp_path / "1.json").read_text())
-        assert (ended.finished_ranks, seen["threads"], seen["directory"]) == (2, 2, str(tmp_path))
+        other, seen = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+        assert (ended.finished_ranks, seen["directory"]) == (2, str(tmp_path))
+        assert set(seen["threads"]) == {2}
+        assert not set(seen["drawn"]) & set(other["drawn"])
         return count_restarts(ended.events), seen["preloaded"]
 
     return run
 
 
-def test_forked_ranks_have_the_launchers_imports_and_their_own_threads(forking):
-    assert forking("this") == (0, True)
+def test_forked_ranks_have_the_launchers_imports_and_their_own_threads_and_seeds(forking):
+    assert forking("this", "numpy.random") == (0, True)
 
 
 @pytest.mark.slow
@@ -87,6 +89,17 @@ def test_no_rank_is_forked_after_an_import_that_starts_a_thread_or_fails(
     (tmp_path / "troubled.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     assert forking("this", "troubled") == (0, False)
+
+
+@pytest.mark.slow
+def test_the_log_has_the_last_words_of_a_launcher_that_dies_in_an_import(
+    forking, tmp_path, monkeypatch
+):
+    (tmp_path / "troubled.py").write_text("import os; print('no such instruction'); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(EnvironmentFailure, match="ended before any rank ran"):
+        forking("troubled")
+    assert "no such instruction" in (tmp_path / "ranks.log").read_text()
 
 
 def test_a_launcher_that_gets_no_job_is_ended():

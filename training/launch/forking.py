@@ -88,15 +88,25 @@ def _fork(order: Order) -> _Forked:
     os.close(writing)
     with os.fdopen(reading) as pipe:
         os.environ.update(json.loads(pipe.readline()))
-    import torch
-
-    # OpenMP has read the variable already, when it said 1.
-    with suppress(ValueError):
-        torch.set_num_threads(int(os.environ[THREADS_VARIABLE].partition(",")[0]))
+    _make_like_new()
     os.chdir(order.folder)
     sys.argv = [*order.arguments[-2:]]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     sys.exit()
+
+
+def _make_like_new() -> None:
+    """Give a forked rank the threads and the random seeds that a new process would have."""
+    import numpy as np
+    import torch
+    from threadpoolctl import threadpool_limits
+
+    # OpenMP and OpenBLAS have read the variable already, when it said 1.
+    with suppress(ValueError):
+        torch.set_num_threads(threads := int(os.environ[THREADS_VARIABLE].partition(",")[0]))
+        threadpool_limits(threads, "blas")
+    np.random.seed()
+    torch.default_generator.seed()
 
 
 def _offer(waiting: list[_Forked]) -> None:

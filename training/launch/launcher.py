@@ -21,6 +21,8 @@ from .supervision import Launch, supervise
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5
+#: In the scratch folder: what a launcher that forks says before it knows its job's log.
+_IMPORTS_LOG = "imports.log"
 #: Without these, NVRx 0.7 refuses or misreads any Slurm allocation that was not made for it.
 _ANY_ALLOCATION = {
     "NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE": "1",
@@ -113,6 +115,9 @@ class Torchrun:
         """End it and all that it started. A checkpoint is complete or absent either way."""
         if self._process:
             kill_tree(self._process)
+            with suppress(OSError), (self.workspace / LOG).open("ab") as log:
+                if not log.tell():
+                    log.write(Path(self._scratch.name, _IMPORTS_LOG).read_bytes())
             self._scratch.cleanup()
 
     def _start_forking(self) -> None:
@@ -179,14 +184,15 @@ def _start_importing(modules: tuple[str, ...]) -> _Importing:
     scratch = _make_scratch()
     # No library may start CUDA or a pool of threads before the fork.
     forkable = {"CUDA_VISIBLE_DEVICES": "", THREADS_VARIABLE: "1"}
-    process = subprocess.Popen(
-        [sys.executable, "-u", "-m", Order.__module__, *modules],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        env=_variables_of_any_job(scratch.name) | forkable,
-        start_new_session=True,
-    )
+    with Path(scratch.name, _IMPORTS_LOG).open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-m", Order.__module__, *modules],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=_variables_of_any_job(scratch.name) | forkable,
+            start_new_session=True,
+        )
     return process, scratch
 
 
