@@ -169,6 +169,14 @@ def test_both_backends_count_the_same_operations(bench, model, recipe):
     assert ours == pytest.approx(costs_of(architecture, profile.train), rel=2e-3)
 
 
+@pytest.mark.parametrize("model", ["llama", "tied"])
+def test_adapters_and_their_rows_of_the_embedding_add_no_operations(bench, model):
+    profile, ours = bench.profile(LORA), CausalLM.from_pretrained(bench.source(model))
+    before = model_costs(ours.model, profile.train)
+    ours.add_adapters(profile, tokens=[1, 2])
+    assert model_costs(ours.model, profile.train) == before
+
+
 @pytest.mark.parametrize("model", OTHERS)
 def test_any_model_gets_a_count_of_operations_and_adapters_that_all_learn(bench, model):
     profile, ours = bench.profile(LORA), CausalLM.from_pretrained(bench.source(model))

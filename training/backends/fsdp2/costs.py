@@ -6,22 +6,26 @@ from torch import nn
 
 from ....profiles.training import Train
 from ...planning.costs import Costs, training_costs
+from ..adapters import ROWS
 from .causal import vision_of
 
 
 def model_costs(model: Any, train: Train) -> Costs:
     """Count the operations of training it."""
-    config, head = model.config.get_text_config(), model.get_output_embeddings().weight
-    tables = {id(head), *(id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding))}
+    # Not its `weight`, which peft computes if it trains some rows.
+    config, head = model.config.get_text_config(), [*model.get_output_embeddings().parameters()]
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding))
+    tables = {id(weight) for weight in (*head, *(m.weight for m in embeddings))}
     weights = 0.0
     text = {id(weight) for weight in model.get_decoder().parameters()} if vision_of(model) else None
     for name, weight in model.named_parameters():
         is_text = text is None or id(weight) in text
-        if is_text and id(weight) not in tables and ".lora_" not in name and "lm_head" not in name:
+        is_adapter = ".lora_" in name or ROWS in name
+        if is_text and id(weight) not in tables and not is_adapter and "lm_head" not in name:
             # Each routed expert has one entry of the first axis, and a token passes a few.
             chosen = getattr(config, "num_experts_per_tok", 0) if ".experts." in name else 0
             weights += weight.numel() * (chosen / len(weight) if chosen else 1)
-    return training_costs(weights, head.numel(), _attention_width(config), train)
+    return training_costs(weights, max(w.numel() for w in head), _attention_width(config), train)
 
 
 def _attention_width(config: Any) -> float:
