@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 STEPS, SAVED = 6, 3
 #: All of the optimizer is at work, and a step changes the loss by far more than `TOLERANCE`.
@@ -31,6 +33,8 @@ RUNS = {
     "lora": ("llama", False, {"train.recipe": "lora"}),
 }
 TOLERANCE = 1e-5
+#: In bf16, two kernels give the same weights other losses. There, `coasted` is the exact check.
+BF16_ROUNDING = 2**-9
 
 
 def flags(settings):
@@ -93,7 +97,26 @@ class Run:
         """Each step was done once, so the run did not start afresh, and gave the release's loss."""
         steps, losses = zip(*steps_in(self.workspace), strict=True)
         assert steps == tuple(range(1, STEPS + 1))
-        assert losses == pytest.approx(self.losses, abs=TOLERANCE), "the losses differ"
+        is_bf16 = '--set=train.precision="bf16"' in self.command
+        bound = {"rel": BF16_ROUNDING} if is_bf16 else {"abs": TOLERANCE}
+        assert losses == pytest.approx(self.losses, **bound), "the losses differ"
+
+    def coasted(self, version):
+        """Resume with gradients clipped to nothing, and return the last iteration's tensors."""
+        file = self.stopped_at(SAVED).workspace / "job.json"
+        job = json.loads(file.read_text())
+        job["profile"]["train"]["clip_grad"] = 1e-30
+        file.write_text(json.dumps(job))
+        version.ranks(self.workspace)
+        last = self.folder / f"trained/iter_{STEPS:07d}"
+        entries = dcp.FileSystemReader(last).read_metadata().state_dict_metadata
+        tensors = {
+            key: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for key, entry in entries.items()
+            if isinstance(entry, dcp.TensorStorageMetadata)
+        }
+        dcp.load(tensors, checkpoint_id=last, no_dist=True)
+        return tensors
 
 
 class StoredRuns:

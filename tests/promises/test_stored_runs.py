@@ -9,6 +9,7 @@ from stored_runs import RECIPE, RUNS, SAVED, STEPS, TOLERANCE, cut_short, flags,
 from versions import assert_only_released_code_ran, with_new_setting
 
 from megaferry.bridge.formats import torch_dist
+from tiny import assert_same_tensors
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -17,6 +18,17 @@ def test_the_same_command_finds_a_half_finished_run_and_resumes_it(stored, today
     assert today(*run.command)["workspace"] == str(run.workspace)
     today.ranks(run.workspace)
     run.assert_same_losses()
+
+
+def test_a_bf16_run_takes_up_its_weights_and_moments_bit_for_bit(stored, released, today):
+    run = stored.run("bf16")
+    expected = run.coasted(released)
+    assert {key.split(".")[2] for key in expected if key.startswith("optimizer.")} == {
+        "param",
+        "exp_avg",
+        "exp_avg_sq",
+    }
+    assert_same_tensors(run.coasted(today), expected)
 
 
 def test_the_ranks_that_wrote_those_runs_were_the_releases(stored, release):
