@@ -143,19 +143,19 @@ def test_training_ends_with_the_weights_and_the_average_of_the_script(script, tm
     torch.testing.assert_close(ours, torch.load(source / "average.pt"), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "symptom"),
     [
-        pytest.param("* 0.001", "* 0.0", "loss", id="a loss term", marks=pytest.mark.slow),
+        pytest.param("* 0.001", "* 0.0", "loss", id="a loss term"),
         pytest.param("weight_decay=0.0,", "", "update", id="a decay group"),
         pytest.param(
             'return SCRIPT.schedule(step, "lr")',
             'return SCRIPT.schedule(1, "lr")',
             "update",
             id="the schedule",
-            marks=pytest.mark.slow,
         ),
-        pytest.param("average = 0.9", "", "average", id="the average", marks=pytest.mark.slow),
+        pytest.param("average = 0.9", "", "average", id="the average"),
     ],
 )
 def test_a_port_that_drops_something_fails(ported, old, new, symptom):

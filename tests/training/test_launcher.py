@@ -26,6 +26,7 @@ def beat(workspace, ranks, variables):
     return launch("heartbeats", workspace, ranks, restarts=restarts, environment=environment)
 
 
+@pytest.mark.slow
 def test_the_newest_nvrx_launches_twice_in_a_directory_and_restarts_a_killed_rank(
     tmp_path, monkeypatch
 ):

@@ -43,9 +43,8 @@ def apex(tmp_path):
     return tmp_path / "site"
 
 
-@pytest.mark.parametrize(
-    "installed", [engine.prepared, pytest.param(engine.as_published, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("installed", [engine.prepared, engine.as_published])
 def test_a_cpu_migrates_with_transformer_engine_and_apex_installed(
     bench, tmp_path, apex, installed
 ):

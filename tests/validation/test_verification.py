@@ -293,6 +293,7 @@ def test_correct_checkpoint_passes_on_a_gpu(family, layers, streamed, tmp_path):
     assert_passes(evidence, ALWAYS[:-1])
 
 
+@pytest.mark.slow
 def test_parallel_gate_names_the_rank_that_differs(tmp_path):
     source, checkpoint = imported(tmp_path)
     edit_tensors(source, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].mul_(1.01))
