@@ -120,6 +120,7 @@ def ported(prepared, tmp_path_factory):
     return project, project.port()
 
 
+@pytest.mark.slow
 def test_the_example_passes_and_says_what_it_did_about_dropout(ported):
     project, evidence = ported
     assert evidence.verdict == "passed", evidence.failed_cases
@@ -212,6 +213,7 @@ def test_a_loss_that_cannot_be_written_is_left_to_the_user_and_then_proven(scrip
         ("range(args.steps)", "range(1)", "only once"),
     ],
 )
+@pytest.mark.slow
 def test_a_script_that_does_not_train_gets_its_cause(script, tmp_path, old, new, said):
     script.edit(TRAIN, old, new)
     assert said in forked(refusal, script.job().subject.spec, tmp_path)

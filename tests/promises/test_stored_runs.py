@@ -84,6 +84,7 @@ def test_a_new_setting_moves_only_the_runs_that_use_it(stored, later, name):
     assert used.json["workspace"] != str(run.workspace)
 
 
+@pytest.mark.slow
 def test_a_stored_run_takes_the_default_of_a_new_setting(stored, later):
     run = stored.run("bf16").stopped_at(SAVED)
     ran = later(*run.command, "--out", run.folder)

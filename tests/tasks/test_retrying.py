@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from commands import megaferry
 
 FLOW = """
@@ -35,6 +37,7 @@ print(json.dumps(calls))
 """
 
 
+@pytest.mark.slow
 def test_environment_failure_is_retried_and_bad_input_is_not():
     ran = megaferry(program=[sys.executable, "-P", "-c", FLOW])
     assert json.loads(ran.stdout) == {"flaky": 2, "refusing": 1}
